@@ -1,0 +1,3 @@
+from hybridpca.cli.main import main
+
+main()

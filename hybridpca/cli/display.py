@@ -1,0 +1,43 @@
+"""What the commands show. Notices and progress go to standard error, results to standard output."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import Progress, TaskID
+
+from hybridpca.core.model import Model
+
+if TYPE_CHECKING:
+    from hybridpca.stream import file_jobs
+
+# Without markup, a column named [red] stays text.
+results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+notices = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+@contextmanager
+def progress_bars(total: int) -> Iterator["file_jobs.Progress"]:
+    """One bar for each stage, on a terminal."""
+    with Progress(console=notices, transient=True, disable=not notices.is_terminal) as bars:
+        stages: dict[str, TaskID] = {}
+
+        def advance(stage: str, file_bytes: int) -> None:
+            if stage not in stages:
+                stages[stage] = bars.add_task(stage, total=total)
+            bars.advance(stages[stage], file_bytes)
+
+        yield advance
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def model_line(model: Model) -> str:
+    return (
+        f"Version {model.version}: {counted(model.n_components, 'component')} of "
+        f"{counted(model.n_features, 'feature')} keep {model.explained_variance_ratio.sum():.1%} of the variance "
+        f"of {counted(model.n_samples, 'row')}."
+    )

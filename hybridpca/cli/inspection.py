@@ -1,0 +1,49 @@
+"""`inspect`: a store's versions, and the figures of one."""
+
+import json
+
+import click
+import numpy as np
+from rich.table import Table
+from rich.text import Text
+
+from hybridpca.cli.display import counted, model_line, results
+from hybridpca.core.rows import numbered_names
+from hybridpca.store.folder import StorageOptions, shown
+from hybridpca.store.format import describe
+from hybridpca.store.snapshots import Store
+
+_SHOWN_COMPONENTS = 20
+_SHOWN_LOADINGS = 3
+
+
+def show_store(url: str, version: int | None, as_json: bool, storage_options: StorageOptions) -> None:
+    store = Store(url, storage_options)
+    snapshot, versions = store.read(version), store.versions()
+    model, facts = snapshot.model, describe(snapshot)
+    names = model.feature_names or numbered_names(model.n_features)
+    ratios = model.explained_variance_ratio
+    if as_json:
+        figures = {
+            "explained_variance": model.explained_variance.tolist(),
+            "explained_variance_ratio": ratios.tolist(),
+        }
+        sizes = {"n_features": model.n_features, "n_components": model.n_components}
+        click.echo(json.dumps({**facts, "feature_names": names, **sizes, **figures, "versions": versions}, indent=2))
+        return
+
+    results.print(f"{shown(url)} holds {counted(len(versions), 'version')}, from {versions[0]} to {versions[-1]}.")
+    results.print(model_line(model))
+    window = "all its input" if model.window_end is None else f"[{facts['window_start']}, {facts['window_end']})"
+    results.print(f"Fitted on {window}; stored at {facts['created']}.")
+    results.print(f"Alarm limits: T2 {model.limits.t2:.4g}, SPE {model.limits.spe:.4g}.")
+    method, iterations, residual = model.convergence
+    results.print(f"Solver: {method}, {counted(iterations, 'iteration')}, residual {residual:.1e}.")
+    table = Table("Component", "Variance", "Share", "Running share", "Largest loadings", box=None)
+    for index, loadings in enumerate(model.components[:_SHOWN_COMPONENTS]):
+        largest = ", ".join(f"{names[at]} {loadings[at]:+.2f}" for at in np.argsort(-abs(loadings))[:_SHOWN_LOADINGS])
+        shares = f"{ratios[index]:.1%}", f"{ratios[: index + 1].sum():.1%}"
+        table.add_row(f"pc{index + 1}", f"{model.explained_variance[index]:.4g}", *shares, Text(largest))
+    results.print(table, soft_wrap=False)
+    if model.n_components > _SHOWN_COMPONENTS:
+        results.print(f"--json lists all {model.n_components} components.")

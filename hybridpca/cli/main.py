@@ -1,0 +1,118 @@
+"""The commands and their flags. The work is imported only when a command runs, to keep --help quick."""
+
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_origin
+
+import click
+from click.core import ParameterSource
+
+from hybridpca.cli.settings import FitSettings, RunSettings, ScoreSettings, Settings, flag, storage_options
+from hybridpca.errors import HybridPCAError
+
+_INTERRUPTED = 130
+_config = click.option(
+    "--config",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="YAML file of settings. Flags override it.",
+)
+
+
+def _with_settings(kind: type[Settings]) -> Callable[[Callable[[Any], None]], click.Command]:
+    """Make a command whose flags are the fields of `kind`."""
+
+    def decorate(job: Callable[[Any], None]) -> click.Command:
+        @click.pass_context
+        def callback(context: click.Context, /, config: Path | None, **values: object) -> None:
+            given = {k: v for k, v in values.items() if context.get_parameter_source(k) is ParameterSource.COMMANDLINE}
+            job(kind.gather(config, {name: value for name, value in given.items() if value != ()}))
+
+        params: list[click.Parameter] = [click.Argument(["inputs"], nargs=-1, metavar="INPUT...")]
+        for name, field in sorted(kind.model_fields.items(), key=lambda item: not item[1].is_required()):
+            if field.description is None or not isinstance(field.json_schema_extra, dict):
+                continue
+            switch = field.annotation is bool
+            note = "  [required]" if field.is_required() else f"  [default: {field.default}]" if field.default else ""
+            option = click.Option(
+                [f"{flag(name)}/--no-{name}" if switch else flag(name)],
+                metavar=None if switch else str(field.json_schema_extra["metavar"]),
+                multiple=get_origin(field.annotation) is list,
+                help=field.description + note,
+            )
+            params.append(option)
+        command = click.Command(job.__name__, callback=callback, params=params, help=job.__doc__)
+        cli.add_command(_config(command))
+        return command
+
+    return decorate
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="hybridpca")
+def cli() -> None:
+    """Exact PCA for wide data that never stops arriving.
+
+    An INPUT is a CSV, Parquet or .npy file, a folder, a glob, or a URL such as s3://bucket/rows/*.parquet.
+    """
+
+
+@cli.command()
+@click.option("--store", metavar="URL", default="hybridpca-demo", show_default=True, help="Where the models go.")
+def demo(store: str) -> None:
+    """Watch a generated sensor stream, with nothing to set up."""
+    from hybridpca.cli.demo import run_demo
+
+    run_demo(store)
+
+
+@_with_settings(FitSettings)
+def fit(settings: FitSettings) -> None:
+    """Fit one model to all the rows."""
+    from hybridpca.cli import jobs
+
+    jobs.fit(settings)
+
+
+@_with_settings(RunSettings)
+def run(settings: RunSettings) -> None:
+    """Reduce a stream, with one model for each window."""
+    from hybridpca.cli import jobs
+
+    jobs.run(settings)
+
+
+@_with_settings(ScoreSettings)
+def score(settings: ScoreSettings) -> None:
+    """Apply a stored model, unchanged."""
+    from hybridpca.cli import jobs
+
+    jobs.score(settings)
+
+
+@cli.command()
+@click.argument("url")
+@click.option("--version", type=int, metavar="N", help="The model to describe.  [default: the latest]")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@_config
+def inspect(url: str, version: int | None, as_json: bool, config: Path | None) -> None:
+    """Show a store's versions, and the figures of one."""
+    from hybridpca.cli.inspection import show_store
+
+    show_store(url, version, as_json, storage_options(config))
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        cli.main(prog_name="hybridpca", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except (HybridPCAError, OSError, MemoryError) as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(1)
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Stopped.", err=True)
+        sys.exit(_INTERRUPTED)

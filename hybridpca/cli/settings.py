@@ -1,0 +1,143 @@
+"""Every setting of the commands, defined once. Flags and YAML keys both come from these classes."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from hybridpca.errors import SettingError
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str | int) else value
+
+
+def _count_or_share(value: object) -> object:
+    if isinstance(value, str):
+        try:
+            return int(value) if value.lstrip("-").isdigit() else float(value)
+        except ValueError:
+            pass
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ValueError("must be a count such as 50, or a share of the variance such as 0.95")
+    return value
+
+
+Many = Annotated[list[str], BeforeValidator(_as_list)]
+
+
+def _setting(description: str, metavar: str | None = None, **options: Any) -> Any:
+    return Field(description=description, json_schema_extra={"metavar": metavar}, **options)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+    inputs: Many = Field(min_length=1)
+    store: str = _setting("Folder or URL of the model store, such as s3://bucket/pca.", "URL", min_length=1)
+    time_column: str | None = _setting("Column with each row's time.", "NAME", default=None)
+    id_column: str | None = _setting("Column to copy to the output.", "NAME", default=None)
+    ignore: Many = _setting("Columns to leave out. Repeat it, or put commas between.", "NAMES", default=[])
+    workers: int | None = _setting(
+        "Workers of the embedded cluster; 0 runs without Dask.  [default: one a core]", "N", default=None
+    )
+    scheduler: str | None = _setting("Run on this Dask cluster instead.", "ADDRESS", default=None)
+    # No flag: secrets do not belong on a command line.
+    storage_options: dict[str, Any] = {}
+
+    @classmethod
+    def gather(cls, config: Path | None, flags: Mapping[str, object]) -> Self:
+        """Flags override the file. One file can serve several commands: each takes the keys it knows."""
+        from_file = _read_yaml(config) if config else {}
+        if any(name in flags for name in ("workers", "scheduler")):
+            from_file = {name: value for name, value in from_file.items() if name not in ("workers", "scheduler")}
+        try:
+            return cls.model_validate(
+                {name: value for name, value in from_file.items() if name in cls.model_fields} | dict(flags)
+            )
+        except ValidationError as error:
+            raise SettingError(" ".join(_explain(problem, flags, config) for problem in error.errors())) from None
+
+
+class FitSettings(Settings):
+    components: Annotated[int | float, BeforeValidator(_count_or_share)] = _setting(
+        "How many to keep, or the share of the variance.", "K", default=0.95
+    )
+    max_components: int | None = _setting(
+        "The most components that a share may take.  [default: all features]", "K", default=None
+    )
+    standardize: bool = _setting("Divide each feature by its standard deviation.", default=True)
+    whiten: bool = _setting("Give each component unit variance.", default=False)
+    solver: Literal["exact"] = _setting("How the covariance is found.", "exact", default="exact")
+    precision: Literal["auto", "float32"] = _setting(
+        "float32 multiplies float64 input in float32.", "auto|float32", default="auto"
+    )
+    chunk_size: int | None = _setting(
+        "Features along one side of a covariance chunk.  [default: 4096]", "N", default=None
+    )
+    keep: int | None = _setting("Keep only the newest N versions.  [default: all]", "N", default=None)
+
+
+class RunSettings(FitSettings):
+    window: str = _setting("Window size, such as 5min or 500rows.", "SPAN")
+    slide: str | None = _setting("Step between windows.  [default: the size]", "SPAN", default=None)
+    decay: float = _setting("Weight of the previous covariance in each new one.", "W", default=0.0)
+    refresh_every: int | None = _setting("Also make a model every N rows between window ends.", "N", default=None)
+    init: str | None = _setting("Start from the latest model of this store.", "URL", default=None)
+    out: str | None = _setting("Write the reduced rows to this .csv or .parquet file.", "FILE", default=None)
+
+
+class ScoreSettings(Settings):
+    out: str = _setting("Write the scored rows to this .csv or .parquet file.", "FILE")
+    version: int | None = _setting("The model to apply.  [default: the latest]", "N", default=None)
+    at: str | None = _setting("Apply the model that was in force at this time.", "TIME", default=None)
+
+
+_KEYS = sorted({*RunSettings.model_fields, *ScoreSettings.model_fields})
+
+
+def flag(name: str) -> str:
+    return "INPUT" if name == "inputs" else "--" + name.replace("_", "-")
+
+
+def storage_options(config: Path | None) -> dict[str, Any]:
+    """For commands that need nothing else from the file."""
+    return Settings.gather(config, {"inputs": ["-"], "store": "-"}).storage_options
+
+
+def _read_yaml(config: Path) -> dict[str, Any]:
+    try:
+        # Scalars stay text, as flags are: YAML would read a column named `no` or `010` as something else.
+        text = config.read_text(encoding="utf-8-sig")
+        typed, plain = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader) or {}
+    except yaml.MarkedYAMLError as error:
+        # Not the error's own text, which quotes the line and so perhaps a secret.
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise SettingError(f"{config}, line {line}, is not valid YAML: {error.problem}. Correct it.") from None
+    except (OSError, UnicodeError, yaml.YAMLError) as error:
+        raise SettingError(f"{config} cannot be read ({error}). Give a YAML file in UTF-8.") from None
+    if not isinstance(typed, dict):
+        raise SettingError(f"{config} must hold lines of `setting: value`, such as `components: 50`.")
+    settings = {}
+    for key, value in typed.items():
+        name = str(key).replace("-", "_")
+        if name not in _KEYS:
+            close = get_close_matches(name, _KEYS, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(_KEYS)}."
+            raise SettingError(f"{config} has the unknown setting {key!r}. {hint}")
+        if value is not None:
+            settings[name] = value if name == "storage_options" else plain[key]
+    return settings
+
+
+def _explain(problem: Mapping[str, Any], flags: Mapping[str, object], config: Path | None) -> str:
+    name = str(problem["loc"][0])
+    if problem["type"] == "missing":
+        return f"{flag(name)} is missing. Give it, or put `{name}:` in the --config file."
+    where = flag(name) if name in flags else f"In {config}, {name}"
+    rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    value = "unusable" if name == "storage_options" else repr(problem["input"])
+    return f"{where} is {value}, but {rule}."

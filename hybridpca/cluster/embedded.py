@@ -1,0 +1,39 @@
+"""A Dask cluster inside this process."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import dask
+from dask.system import CPU_COUNT
+from distributed import Client, Scheduler, SpecCluster, Worker
+from distributed.comm.inproc import global_manager
+
+# The scheduler and every worker open an HTTP port even in-process, and by default on every interface.
+_LOOPBACK_ONLY = {"protocol": "inproc://", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+_QUIET = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.scheduler.work-stealing": False,
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    "distributed.admin.low-level-log-length": 0,
+}
+
+
+@contextmanager
+def embedded_cluster(workers: int | None) -> Iterator[Client]:
+    """Workers are threads: arrays reach them without a copy, and BLAS and Arrow free the GIL."""
+    # Otherwise Dask names in-process addresses after the interface that leads to the internet.
+    global_manager._ip = global_manager._ip or "127.0.0.1"
+    # A second thread lets rows flow past a solve. Backpressure bounds memory, and Dask's own limit would
+    # count all of the user's process against each worker.
+    worker = {"cls": Worker, "options": {**_LOOPBACK_ONLY, "nthreads": 2, "memory_limit": 0}}
+    with dask.config.set(_QUIET):
+        cluster = SpecCluster(
+            scheduler={"cls": Scheduler, "options": _LOOPBACK_ONLY},
+            workers=dict.fromkeys(range(workers or CPU_COUNT), worker),
+            # A failed task is raised to the caller, so Dask need not print it as well.
+            silence_logs=logging.CRITICAL,
+        )
+    with cluster, Client(cluster, set_as_default=False) as client:
+        yield client

@@ -1,0 +1,89 @@
+"""The few things that a job asks of its workers, and workers that are just this process."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from hybridpca.core.model import Model
+from hybridpca.core.solve import Covariance, solve
+from hybridpca.core.spec import PCASpec
+from hybridpca.core.tiling import Tiling
+from hybridpca.errors import SettingError, require_count
+
+# A value that stays with the workers: a Dask future, or in this process the value itself.
+Ref: TypeAlias = Any
+
+
+class Workers(Protocol):
+    hosts: list[str]  # one entry for each worker
+    inline: bool  # whether tasks run during `submit`
+
+    def put(self, value: object, worker: int) -> Ref: ...
+
+    def submit(self, task: Callable[..., object], *args: object, worker: int) -> Ref:
+        """Run `task` on that worker. Refs among `args` arrive as their values."""
+
+    def wait(self, ref: Ref) -> None:
+        """Return when the task is done, or raise what it raised."""
+
+    def fetch(self, ref: Ref) -> Any: ...
+
+    def solve(self, tiles: Sequence[Ref], tiling: Tiling, spec: PCASpec, previous: Model | None) -> Model:
+        """The model of one set of moments, given tile by tile."""
+
+    def close(self) -> None: ...
+
+
+class LocalWorkers:
+    inline = True
+
+    def __init__(self) -> None:
+        self.hosts = ["local"]
+
+    def put(self, value: object, worker: int) -> Ref:
+        return value
+
+    def submit(self, task: Callable[..., object], *args: object, worker: int) -> Ref:
+        return task(*args)
+
+    def wait(self, ref: Ref) -> None:
+        pass
+
+    def fetch(self, ref: Ref) -> Any:
+        return ref
+
+    def solve(self, tiles: Sequence[Ref], tiling: Tiling, spec: PCASpec, previous: Model | None) -> Model:
+        if len(tiles) == 1:
+            return solve(Covariance.in_memory(tiles[0].marginals(), tiles[0].covariance()), spec, previous)
+        from hybridpca.cluster.covariance import Runner, solve_tiles
+
+        return solve_tiles(tiles, tiling, spec, previous, Runner(scheduler="synchronous"))
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class ClusterSpec:
+    """A client, a scheduler's address, or else an embedded cluster of `workers`: one a core, or 0 for no Dask."""
+
+    client: Any = None
+    scheduler: str | None = None
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        given = [name for name, value in vars(self).items() if value is not None]
+        if len(given) > 1:
+            raise SettingError(
+                f"Both {given[0]} and {given[1]} were given, but a job runs on one cluster, with all its "
+                "workers. Give only one of them."
+            )
+        if self.workers is not None:
+            require_count("workers", self.workers, least=0)
+
+    def open(self) -> Workers:
+        if self.workers == 0:
+            return LocalWorkers()
+        from hybridpca.cluster.dask_workers import DaskWorkers
+
+        return DaskWorkers(self)

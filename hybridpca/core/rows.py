@@ -1,0 +1,104 @@
+"""What counts as a matrix of rows, and how its columns are matched to features."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybridpca.errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+Names: TypeAlias = tuple[str, ...]
+
+
+def is_sparse(rows: Any) -> bool:
+    return hasattr(rows, "tocsr")
+
+
+def dense(rows: Any) -> Array:
+    return np.asarray(rows.toarray() if is_sparse(rows) else rows)
+
+
+def working_dtype(dtype: Any) -> np.dtype[Any]:
+    """The type in which rows of `dtype` are multiplied."""
+    kind = np.dtype(dtype)
+    return np.dtype(np.float32 if kind.kind == "f" and kind.itemsize <= 4 else np.float64)
+
+
+def slabs(count: int, size: int) -> Iterator[slice]:
+    """Cut `count` rows into even slices of at most `size`."""
+    parts = -(-count // size)
+    return (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))
+
+
+def listed(names: Sequence[object], most: int = 6) -> str:
+    shown = ", ".join(repr(name) for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def numbered_names(count: int) -> Names:
+    return tuple(f"x{index}" for index in range(count))
+
+
+def require_unique(names: Sequence[str]) -> None:
+    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+        raise InputError(f"Column {listed(repeated)} appears more than once. Give each column its own name.")
+
+
+def column_names(table: Any) -> Names | None:
+    """The column names of a data frame, or None for an array or a frame with numbered columns."""
+    if not hasattr(table, "columns"):
+        return None
+    names = tuple(np.asarray(table.columns, dtype=object).tolist())
+    if not all(isinstance(name, str) for name in names):
+        return None
+    require_unique(names)
+    return names
+
+
+def by_name(table: Any, features: Names | None) -> Any:
+    """A data frame's columns in the order of `features`. Unnamed input is taken by position."""
+    names = column_names(table) if features else None
+    if features is None or names is None or names == features:
+        return table
+    present = set(names)
+    if missing := [name for name in features if name not in present]:
+        raise InputError(f"The input lacks the feature {listed(missing)}. Add or rename that column.")
+    return table[list(features)]
+
+
+def as_rows(table: Any, width: int | None = None) -> Any:
+    """A numeric (rows, features) array or CSR matrix, without a copy where possible."""
+    if np.ma.is_masked(table):
+        raise InputError("The rows have masked values, but every value must be present. Fill them first.")
+    rows = table.tocsr() if is_sparse(table) else np.asarray(table)
+    if rows.dtype.kind == "O":
+        try:
+            rows = rows.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"Features must be numbers ({error}). Drop or encode that column.") from None
+    if rows.dtype.kind not in "fiub":
+        raise InputError(f"The rows have type {rows.dtype}, but features must be real numbers. Convert them.")
+    if rows.ndim != 2 or rows.shape[1] == 0:
+        raise InputError(f"The rows have shape {rows.shape}, but must be (rows, features). Reshape them.")
+    if width is not None and rows.shape[1] != width:
+        raise InputError(f"The rows have {rows.shape[1]} features, but {width} are expected. Send the same columns.")
+    return rows
+
+
+def first_gap(rows: Array) -> tuple[int, int] | None:
+    """Row and column of the first value that is NaN or infinite."""
+    if rows.dtype.kind != "f" or (finite := np.isfinite(rows)).all():
+        return None
+    row, column = np.argwhere(~finite)[0]
+    return int(row), int(column)
+
+
+def require_finite(rows: Array, first_row: int = 0) -> None:
+    if gap := first_gap(rows):
+        raise InputError(
+            f"Row {first_row + gap[0]}, column {gap[1]} is {rows[gap]}, but features cannot be NaN or infinity. "
+            "Fill or drop such values first."
+        )

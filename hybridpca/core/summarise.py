@@ -1,0 +1,93 @@
+"""Rows to moments: the step in which nearly all the time goes."""
+
+from typing import Any
+
+import numpy as np
+
+from hybridpca.core.moments import Moments, merge, split_sum
+from hybridpca.core.rows import Array, dense, require_finite, slabs, working_dtype
+from hybridpca.core.tiling import Tile
+from hybridpca.core.triangle import Layout
+from hybridpca.errors import InputError
+
+_CACHED_VALUES = 1 << 17
+_MOST_SLAB_ROWS = 8192
+# Squares this small are near the end of float32's range, where they lose digits.
+_SMALLEST_SQUARE = 1e-30
+
+
+def slab_rows(width: int) -> int:
+    """Rows for one product: few enough to stay in cache, or enough to outweigh adding a d x d result."""
+    return min(_MOST_SLAB_ROWS, max(_CACHED_VALUES // width, 4 * width))
+
+
+def summarise(rows: Any, tile: Tile | None = None, precision: str = "auto", first_row: int = 0) -> Moments:
+    """The moments of `rows` (at least one row, features), or one tile of them.
+
+    float32 rows, and any rows under `precision="float32"`, are multiplied in float32. Sums are float64.
+    `first_row` numbers the rows in error messages.
+    """
+    tile = tile or Tile(slice(0, rows.shape[1]), slice(0, rows.shape[1]))
+    wanted = np.dtype(np.float32) if precision == "float32" else working_dtype(rows.dtype)
+    with np.errstate(all="ignore"):
+        moments = _summarise_in(wanted, rows, tile)
+        if moments is None:
+            for slab in slabs(rows.shape[0], slab_rows(rows.shape[1])):
+                require_finite(dense(rows[slab]), first_row + slab.start)
+            moments = _summarise_in(np.dtype(np.float64), rows, tile, np.finfo(wanted).eps)
+    if moments is None:
+        raise InputError("Some values are beyond 1e150, so their squares overflow. Rescale or drop them.")
+    return moments
+
+
+def accumulate(earlier: Moments | None, rows: Any, tile: Tile | None, precision: str) -> Moments:
+    moments = summarise(rows, tile, precision)
+    return moments if earlier is None else merge(earlier, moments)
+
+
+def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: Any = 0.0) -> Moments | None:
+    """None if `dtype` cannot hold the products."""
+    symmetric = tile.down == tile.across
+    layout = Layout(tile.down.stop - tile.down.start, tile.across.stop - tile.across.start, symmetric)
+    columns = tile.down if symmetric else np.r_[tile.down, tile.across]
+    count = rows.shape[0]
+    origin = _near_mean(rows, columns)
+    size = min(count, slab_rows(len(origin)))
+    by_column = isinstance(rows, np.ndarray) and abs(rows.strides[0]) < abs(rows.strides[1])
+    scratch = np.empty((size, len(origin)), dtype, order="F" if by_column else "C")
+    product = np.empty((layout.height, layout.width), dtype)
+    scatter, sums = layout.zeros(), np.zeros(len(origin))
+    for slab in slabs(count, size):
+        centred = scratch[: slab.stop - slab.start]
+        np.subtract(dense(rows[slab][:, columns]), origin, out=centred, casting="same_kind")
+        sums += centred.sum(axis=0, dtype=np.float64)
+        # NumPy hands a matrix times its own transpose to BLAS syrk and, unlike SciPy, frees the GIL.
+        np.matmul(centred[:, : layout.height].T, centred[:, -layout.width :], out=product)
+        if not _in_range(centred, product, symmetric):
+            return None
+        layout.add(scatter, product)
+    shift = sums / count
+    layout.add_outer(scatter, shift[None], np.array([-count]))
+    mean, tail = split_sum(origin.astype(np.float64), shift)
+    return Moments(count, mean, tail, scatter, layout, float(max(epsilon, np.finfo(dtype).eps)))
+
+
+def _near_mean(rows: Any, columns: Any) -> Array:
+    """A point to centre on: close to the mean, and exactly the value of a constant column."""
+    stride = 13 if rows.shape[0] > 512 else 1
+    sample = rows[::stride]
+    dtype = working_dtype(rows.dtype)
+    first = dense(sample[:1][:, columns]).astype(dtype)[0]
+    total = sum(
+        (dense(sample[slab][:, columns]) - first).sum(axis=0, dtype=np.float64)
+        for slab in slabs(sample.shape[0], max(1, _CACHED_VALUES // len(first)))
+    )
+    return np.asarray(first + total / sample.shape[0], dtype)
+
+
+def _in_range(centred: Array, product: Array, symmetric: bool) -> bool:
+    squares = product.diagonal() if symmetric else np.einsum("ij,ij->j", centred, centred)
+    if not np.isfinite(squares).all():
+        return False
+    faint = squares < _SMALLEST_SQUARE
+    return centred.dtype == np.float64 or not (faint.any() and centred[:, faint].any())

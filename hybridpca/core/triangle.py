@@ -1,0 +1,67 @@
+"""Flat storage for a tile of a symmetric matrix.
+
+A tile is stored as bands of whole rows. On the diagonal each band stops at its last row's column, so only
+one triangle is kept. A band is small enough to stay in cache while several operations visit it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from hybridpca.core.rows import Array
+
+_BAND_VALUES = 1 << 16
+_LEAST_BAND_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Layout:
+    height: int
+    width: int
+    symmetric: bool
+
+    def zeros(self) -> Array:
+        return np.zeros(_bands(self)[-1][2].stop)
+
+    def bands(self, packed: Array) -> Iterator[tuple[slice, slice, Array]]:
+        """Each band's rows and columns in the tile, and a view of its values."""
+        for rows, columns, stored in _bands(self):
+            yield rows, columns, packed[stored].reshape(-1, columns.stop)
+
+    def add(self, packed: Array, matrix: Array) -> None:
+        for rows, columns, band in self.bands(packed):
+            band += matrix[rows, columns]
+
+    def add_outer(self, packed: Array, vectors: Array, weights: Array) -> None:
+        """Add the weighted outer products of `vectors` (count, features) with themselves."""
+        down = vectors[:, : self.height].T * weights
+        across = vectors[:, -self.width :]
+        for rows, columns, band in self.bands(packed):
+            band += np.dot(down[rows], across[:, columns])
+
+    def diagonal(self, packed: Array) -> Array:
+        return np.concatenate([band[:, rows].diagonal() for rows, _, band in self.bands(packed)])
+
+    def unpack(self, packed: Array, factor: float) -> Array:
+        """The tile times `factor`, as an ordinary matrix."""
+        matrix = np.empty((self.height, self.width))
+        for rows, columns, band in self.bands(packed):
+            np.multiply(band, factor, out=matrix[rows, columns])
+            if self.symmetric:
+                matrix[: rows.start, rows] = matrix[rows, : rows.start].T
+        return matrix
+
+
+@cache
+def _bands(layout: Layout) -> list[tuple[slice, slice, slice]]:
+    step = max(_LEAST_BAND_ROWS, _BAND_VALUES // layout.width)
+    bands, offset = [], 0
+    for top in range(0, layout.height, step):
+        bottom = min(top + step, layout.height)
+        right = bottom if layout.symmetric else layout.width
+        size = (bottom - top) * right
+        bands.append((slice(top, bottom), slice(0, right), slice(offset, offset + size)))
+        offset += size
+    return bands

@@ -1,0 +1,38 @@
+"""Errors that a user can act on. Each message gives the value, the rule and the remedy."""
+
+from collections.abc import Collection
+from numbers import Integral
+
+
+class HybridPCAError(Exception):
+    """Base of every error that hybridpca raises on purpose."""
+
+
+class SettingError(HybridPCAError, ValueError):
+    """An option is out of range, or contradicts another option or the data."""
+
+
+class InputError(HybridPCAError, ValueError):
+    """Rows or files cannot be used as they are."""
+
+
+class SnapshotError(HybridPCAError):
+    """A snapshot is damaged or too new, or its store cannot be reached."""
+
+
+class SnapshotNotFoundError(SnapshotError, FileNotFoundError):
+    """The store holds no such version."""
+
+
+class ClusterError(HybridPCAError, RuntimeError):
+    """The Dask cluster cannot be reached, or has lost work."""
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise SettingError(f"{name} is {value!r}, but must be a whole number of at least {least}.")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise SettingError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}.")

@@ -1,0 +1,204 @@
+"""HybridPCA, the scikit-learn face of the engine."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from hybridpca.cluster.batch_fit import BatchFit
+from hybridpca.core.model import Model
+from hybridpca.core.rows import Array, by_name
+from hybridpca.core.spec import PCASpec
+from hybridpca.errors import InputError, SettingError
+
+
+class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Exact PCA of NumPy arrays, data frames, sparse matrices, Dask arrays and Dask data frames.
+
+    Args:
+        n_components: a count, a share of the variance such as 0.95, or None for all.
+        standardize: divide each feature by its standard deviation.
+        whiten: give each output column unit variance.
+        solver: "exact".
+        random_state: seeds the solver's starting columns. The model does not depend on it.
+        precision: "float32" multiplies float64 input in float32: twice as fast, and right to about 1e-6.
+        chunk_size: the most features along one side of a chunk of the covariance matrix.
+
+    Attributes:
+        model_: the fitted `Model`. After `partial_fit` it is solved when first used.
+        components_: (components, features), float64 like all fitted statistics.
+        explained_variance_, explained_variance_ratio_, singular_values_: (components,)
+        mean_, scale_: (features,)
+
+    >>> X = np.array([[1.0, 1.0], [2.0, 2.0], [3.0, 3.0]])
+    >>> HybridPCA(1).fit(X).explained_variance_
+    array([2.])
+    """
+
+    def __init__(
+        self,
+        n_components: int | float | None = None,
+        *,
+        standardize: bool = False,
+        whiten: bool = False,
+        solver: str = "exact",
+        random_state: int | np.random.RandomState | None = None,
+        precision: str = "auto",
+        chunk_size: int | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.standardize = standardize
+        self.whiten = whiten
+        self.solver = solver
+        self.random_state = random_state
+        self.precision = precision
+        self.chunk_size = chunk_size
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fit to `X` (rows, features), forgetting any earlier rows. If `X` is refused, nothing changes."""
+        before = dict(self.__dict__)
+        try:
+            fit = self._start(X, least_rows=2)
+            if fit.count < max(2, fit.spec.fixed_count or 0):
+                raise SettingError(
+                    f"n_components={self.n_components!r} needs at least {max(2, fit.spec.fixed_count or 0)} "
+                    f"rows, but X has {fit.count}. Ask for fewer components, or give more rows."
+                )
+            fit.model()
+        except BaseException:
+            self.__dict__ = before
+            raise
+        self._fit = fit
+        return self
+
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Add any number of rows. The result equals one `fit` on all the rows so far."""
+        if not hasattr(self, "_fit"):
+            self._fit = self._start(X, least_rows=0)
+        else:
+            self._fit.spec = self._spec(self._fit.spec.seed)
+            _add(self._fit, self._checked(X, reset=False, least_rows=0))
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """(rows, features) to (rows, components). Lazy for Dask input."""
+        model = self.model_
+        return _map(model.transform, self._checked(X, reset=False, least_rows=0), model.n_components)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """(rows, components) back to (rows, features). Lazy for Dask input."""
+        model = self.model_
+        return _map(model.inverse_transform, _whole_rows(X) if _is_dask(X) else X, model.n_features)
+
+    @property
+    def model_(self) -> Model:
+        check_is_fitted(self)
+        return self._fit.model()
+
+    @property
+    def components_(self) -> Array:
+        return self.model_.components
+
+    @property
+    def explained_variance_(self) -> Array:
+        return self.model_.explained_variance
+
+    @property
+    def explained_variance_ratio_(self) -> Array:
+        return self.model_.explained_variance_ratio
+
+    @property
+    def singular_values_(self) -> Array:
+        return np.asarray(np.sqrt(self.explained_variance_ * (self.n_samples_seen_ - 1)))
+
+    @property
+    def mean_(self) -> Array:
+        return self.model_.mean
+
+    @property
+    def scale_(self) -> Array:
+        return self.model_.scale
+
+    @property
+    def n_components_(self) -> int:
+        return self.model_.n_components
+
+    @property
+    def n_samples_seen_(self) -> int:
+        return self._fit.count
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_components_
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_fit") and self._fit.count > 0
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _spec(self, seed: int) -> PCASpec:
+        return PCASpec(
+            self.n_components,
+            self.standardize,
+            self.whiten,
+            self.solver,
+            self.precision,
+            self.chunk_size,
+            seed=seed,
+        )
+
+    def _start(self, X: Any, least_rows: int) -> BatchFit:
+        state = self.random_state
+        seed = state or 0 if state is None or isinstance(state, Integral) else check_random_state(state).randint(2**31)
+        spec = self._spec(int(seed))
+        rows = self._checked(X, reset=True, least_rows=least_rows)
+        fit = BatchFit(spec, self.n_features_in_, self._names)
+        _add(fit, rows)
+        return fit
+
+    @property
+    def _names(self) -> tuple[str, ...] | None:
+        return tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+
+    def _checked(self, X: Any, reset: bool, least_rows: int) -> Any:
+        """`X` as rows, with scikit-learn's record of its width and names made or checked."""
+        X = X if reset else by_name(X, self._names)
+        if _is_dask(X):
+            rows = _whole_rows(X)
+            validate_data(self, X._meta if hasattr(X, "columns") else rows, reset=reset, skip_check_array=True)
+            return rows
+        if np.ma.is_masked(X):
+            raise InputError("X has masked values, but every value must be present. Fill them first.")
+        # The engine finds NaN in its own pass, and converts types a block at a time.
+        checks = {"accept_sparse": "csr", "ensure_all_finite": False, "ensure_min_samples": least_rows}
+        return validate_data(self, X, reset=reset, **checks)
+
+
+def _is_dask(X: Any) -> bool:
+    return hasattr(X, "__dask_graph__") and X.__dask_graph__() is not None
+
+
+def _whole_rows(X: Any) -> Any:
+    from hybridpca.cluster.dask_input import whole_rows
+
+    return whole_rows(X)
+
+
+def _add(fit: BatchFit, rows: Any) -> None:
+    (fit.add_collection if _is_dask(rows) else fit.add_rows)(rows)
+
+
+def _map(function: Callable[[Any], Array], rows: Any, width: int) -> Any:
+    if not _is_dask(rows):
+        return function(rows)
+    from hybridpca.cluster.dask_input import map_rows
+
+    return map_rows(rows, function, width)

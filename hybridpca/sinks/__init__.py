@@ -1,0 +1,1 @@
+"""Outputs for scored rows."""

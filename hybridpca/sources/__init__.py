@@ -1,0 +1,1 @@
+"""Inputs, cut into splits that workers can read for themselves."""

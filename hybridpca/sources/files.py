@@ -1,0 +1,111 @@
+"""Paths, globs and URLs as one table."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from glob import has_magic
+from pathlib import PurePosixPath
+from typing import Any
+
+from fsspec.utils import infer_compression
+
+from hybridpca.errors import InputError
+from hybridpca.sources.columns import Choices, choose_columns, match_columns
+from hybridpca.sources.csv_file import CsvFile
+from hybridpca.sources.npy import NpyFile
+from hybridpca.sources.parquet import ParquetFile
+from hybridpca.sources.splits import Block, File, Split, TableFile
+from hybridpca.store.folder import StorageOptions, filesystem, reaching, shown
+
+_TEXT = (".csv", ".tsv", ".txt", ".dat")
+_BINARY: dict[str, Callable[[File], TableFile]] = {
+    ".parquet": ParquetFile,
+    ".pq": ParquetFile,
+    ".npy": NpyFile,
+}
+
+
+class FileSource:
+    """The rows of all the files, in the order given. The first file decides the features."""
+
+    def __init__(self, inputs: Sequence[str], choices: Choices, storage_options: StorageOptions = None) -> None:
+        self.files = [file for url in inputs for file in _expand(url, storage_options)]
+        self._tables = [_open(file) for file in self.files]
+        first = self._tables[0]
+        self.columns = choose_columns(first, choices)
+        self._selections = [match_columns(table, first, self.columns) for table in self._tables]
+        self.has_names = first.named
+
+    @property
+    def width(self) -> int:
+        return len(self.columns.selection.features)
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def splits(self, only_times: bool = False) -> Iterator[Split]:
+        for table, selection in zip(self._tables, self._selections, strict=True):
+            with reaching(table.file.url, InputError):
+                for split in table.splits(replace(selection, features=(), id=None) if only_times else selection):
+                    yield split._replace(read=partial(_read, table.file.url, split.read))
+
+
+def _read(url: str, read: Callable[[], Block]) -> Block:
+    with reaching(url, InputError):
+        return read()
+
+
+def _suffix(path: str) -> str:
+    name = PurePosixPath(path.lower())
+    return (name.with_suffix("") if infer_compression(path) else name).suffix
+
+
+def _open(file: File) -> TableFile:
+    suffix, compression = _suffix(file.path), infer_compression(file.path)
+    with reaching(file.url, InputError):
+        if suffix in _TEXT:
+            return CsvFile(file, compression)
+        if suffix in _BINARY and not compression:
+            return _BINARY[suffix](file)
+    raise InputError(f"{file.label} is not named as a file that can be read. Give .csv, .csv.gz, .parquet or .npy.")
+
+
+def _expand(url: str, options: StorageOptions) -> list[File]:
+    """The files that a path, a folder or a glob stands for. Numbers in names sort as numbers."""
+    fs, path = filesystem(url, options)
+    with reaching(url, InputError):
+        try:
+            info = fs.info(path)
+        except FileNotFoundError:
+            found = fs.glob(path, detail=True) if has_magic(path) else {}
+        else:
+            found = {path: info} if info["type"] != "directory" else _data_files(fs.find(path, detail=True), path)
+    files = [
+        File(
+            fs,
+            name,
+            info["size"],
+            url if name == path else _address(fs, name, url),
+            str(sorted(info.items())),
+        )
+        for name, info in found.items()
+        if info["type"] != "directory"
+    ]
+    if not files:
+        raise InputError(f"No file is at {shown(url)}. Check the path.")
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.path))
+
+
+def _data_files(found: dict[str, dict[str, object]], folder: str) -> dict[str, dict[str, object]]:
+    # Writers keep their own records under names that begin with a dot or an underscore.
+    return {
+        name: info
+        for name, info in found.items()
+        if _suffix(name) in (".csv", ".tsv", *_BINARY) and not re.search(r"/[._]", name[len(folder.rstrip("/")) :])
+    }
+
+
+def _address(fs: Any, path: str, url: str) -> str:
+    return str(fs.unstrip_protocol(path)) if "://" in url else path

@@ -1,0 +1,116 @@
+"""A local folder or a bucket prefix in which every write is all or nothing."""
+
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from hybridpca.errors import HybridPCAError, SettingError
+
+Location: TypeAlias = str | os.PathLike[str]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+
+def shown(url: Location) -> str:
+    """`url` without any password or signed query, for messages."""
+    text = os.fspath(url)
+    return re.sub(r"(?<=://)[^/@]*@|\?.*=.*", "", text) if "://" in text else text
+
+
+def filesystem(url: Location, options: StorageOptions) -> tuple[Any, str]:
+    """The fsspec file system of `url`, and the path within it."""
+    try:
+        # With the listings cache, s3fs would never see what another process writes.
+        found: tuple[Any, str] = fsspec.url_to_fs(os.fspath(url), **{**(options or {}), "use_listings_cache": False})
+    except (ValueError, ImportError) as error:
+        raise SettingError(
+            f"Cannot open {shown(url)}: {error}. Use a path or a URL such as s3://bucket/key."
+        ) from error
+    return found
+
+
+@contextmanager
+def reaching(url: Location, failure: type[HybridPCAError]) -> Iterator[None]:
+    """Report what a storage library raises as `failure`. Each library has error types of its own."""
+    try:
+        yield
+    except HybridPCAError:
+        raise
+    except Exception as error:
+        remedy = "the address, the endpoint and the credentials" if "://" in os.fspath(url) else "the path"
+        cause = str(error).replace(os.fspath(url), shown(url)).rstrip(".")
+        raise failure(f"Cannot use {shown(url)}: {type(error).__name__}: {cause}. Check {remedy}.") from error
+
+
+class Folder:
+    def __init__(self, url: Location, options: StorageOptions) -> None:
+        self._fs, root = filesystem(url, options)
+        self._root = root.rstrip("/")
+        self._local = isinstance(self._fs, LocalFileSystem)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return bytes(self._fs.cat_file(self._path(name)))
+        except FileNotFoundError:
+            return None
+
+    def exists(self, name: str) -> bool:
+        # Not `fs.exists`, which some file systems answer with False when they cannot be reached.
+        try:
+            self._fs.info(self._path(name))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def names(self, subfolder: str) -> list[str]:
+        try:
+            return [path.rpartition("/")[2] for path in self._fs.ls(self._path(subfolder), detail=False)]
+        except FileNotFoundError:
+            return []
+
+    def create(self, name: str, data: bytes) -> bool:
+        """Write a new file. False if another writer has taken the name."""
+        try:
+            if self._local:
+                self._write_aside(name, data, os.link)
+            else:
+                self._fs.pipe_file(self._path(name), data, mode="create")
+        except OSError:
+            # Servers name a lost race differently, and a retried request can lose to its own first try.
+            found = self.read(name)
+            if found is None:
+                raise
+            return found == data
+        return True
+
+    def replace(self, name: str, data: bytes) -> None:
+        if self._local:
+            self._write_aside(name, data, os.replace)
+        else:
+            self._fs.pipe_file(self._path(name), data)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(self._path(name))
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def _write_aside(self, name: str, data: bytes, publish: Callable[[Path, Path], None]) -> None:
+        target = Path(self._path(name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        aside = Path(self._path(f".{uuid.uuid4().hex}.tmp"))
+        try:
+            with aside.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            publish(aside, target)
+        finally:
+            aside.unlink(missing_ok=True)

@@ -1,0 +1,109 @@
+"""The bytes of one snapshot: an npz file with four arrays and JSON metadata. See docs/snapshots.md."""
+
+import hashlib
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hybridpca.core.model import Bound, Convergence, Limits, Model
+from hybridpca.core.rows import Array
+from hybridpca.errors import SnapshotError
+
+FORMAT_VERSION = 1
+_ARRAYS = ("mean", "scale", "components", "explained_variance")
+_PLAIN = ("version", "n_samples", "total_variance", "whiten")
+_BOUNDS = ("window_start", "window_end", "refreshed_at")
+# What zipfile, NumPy and json raise on altered bytes.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    model: Model
+    created: np.datetime64
+    # Versions from this one up to the snapshot's own never go back in `valid_from`, so they can be bisected.
+    ordered_since: int
+
+    @property
+    def valid_from(self) -> np.datetime64:
+        """When the model took over: in event time if it has one, or else when it was stored."""
+        reached = self.model.window_end if self.model.refreshed_at is None else self.model.refreshed_at
+        return reached if isinstance(reached, np.datetime64) else self.created
+
+
+def describe(snapshot: Snapshot) -> dict[str, Any]:
+    """Everything but the arrays, as JSON values."""
+    model = snapshot.model
+    return {
+        "format_version": FORMAT_VERSION,
+        **{name: getattr(model, name) for name in _PLAIN},
+        **{name: _bound_to_json(getattr(model, name)) for name in _BOUNDS},
+        "feature_names": model.feature_names,
+        "limits": model.limits._asdict(),
+        "convergence": model.convergence._asdict(),
+        "created": _bound_to_json(snapshot.created),
+        "ordered_since": snapshot.ordered_since,
+    }
+
+
+def encode(snapshot: Snapshot) -> bytes:
+    arrays = {name: getattr(snapshot.model, name) for name in _ARRAYS}
+    metadata = describe(snapshot)
+    metadata["sha256"] = _checksum(arrays, metadata)
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, metadata=np.array(json.dumps(metadata)), **arrays)
+    return buffer.getvalue()
+
+
+def decode(data: bytes, label: str) -> Snapshot:
+    try:
+        with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as archive:
+            metadata = json.loads(str(archive["metadata"]))
+            if metadata["format_version"] > FORMAT_VERSION:
+                raise SnapshotError(
+                    f"{label} has format version {metadata['format_version']}, but this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade hybridpca."
+                )
+            arrays = {name: archive[name] for name in _ARRAYS}
+        if metadata.pop("sha256") != _checksum(arrays, metadata):
+            raise ValueError("its checksum does not match")
+        return _restore(arrays, metadata)
+    except _DAMAGE as error:
+        raise SnapshotError(
+            f"{label} is damaged ({error}). Restore it from a copy, or load another version."
+        ) from error
+
+
+def _restore(arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> Snapshot:
+    names = metadata["feature_names"]
+    bounds: dict[str, Any] = {name: _bound_from_json(metadata[name]) for name in _BOUNDS}
+    model = Model(
+        **arrays,
+        **bounds,
+        **{name: metadata[name] for name in _PLAIN},
+        feature_names=None if names is None else tuple(names),
+        limits=Limits(**metadata["limits"]),
+        convergence=Convergence(**metadata["convergence"]),
+    )
+    return Snapshot(model, np.datetime64(metadata["created"].removesuffix("Z")), metadata["ordered_since"])
+
+
+def _checksum(arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode())
+    for name in _ARRAYS:
+        digest.update(np.ascontiguousarray(arrays[name], "<f8").data)
+    return digest.hexdigest()
+
+
+def _bound_to_json(bound: Bound) -> str | int | None:
+    return f"{bound.astype('datetime64[us]')}Z" if isinstance(bound, np.datetime64) else bound
+
+
+def _bound_from_json(value: str | int | None) -> Bound:
+    return np.datetime64(value.removesuffix("Z"), "us") if isinstance(value, str) else value

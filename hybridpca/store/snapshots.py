@@ -1,0 +1,176 @@
+"""A store of numbered, immutable models, safe for several writers and readers at once."""
+
+import json
+import re
+import uuid
+from bisect import bisect_right
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import TypeAlias
+
+import numpy as np
+
+from hybridpca.core.model import Model
+from hybridpca.errors import SettingError, SnapshotError, SnapshotNotFoundError, require_count
+from hybridpca.store.folder import Folder, Location, StorageOptions, reaching, shown
+from hybridpca.store.format import FORMAT_VERSION, Snapshot, decode, encode
+
+Moment: TypeAlias = str | datetime | np.datetime64
+
+_LATEST = "latest.json"
+
+
+def save_model(
+    model: Model, url: Location, *, keep: int | None = None, storage_options: StorageOptions = None
+) -> Model:
+    """Publish `model` as the store's next version, and return it with that version.
+
+    With `keep`, only that many of the newest versions stay.
+    """
+    return Store(url, storage_options, keep).publish(model)
+
+
+def load_model(
+    url: Location,
+    version: int | None = None,
+    at: Moment | None = None,
+    *,
+    storage_options: StorageOptions = None,
+) -> Model:
+    """The store's latest model, or one `version`, or the one that was in force `at` a time."""
+    if version is not None and at is not None:
+        raise SettingError(f"Both version={version!r} and at={at!r} were given. Give one of them.")
+    store = Store(url, storage_options)
+    return (store.read(version) if at is None else store.read_at(at)).model
+
+
+class Store:
+    def __init__(self, url: Location, storage_options: StorageOptions = None, keep: int | None = None) -> None:
+        if keep is not None:
+            require_count("keep", keep)
+        self._url = url
+        self._keep = keep
+        self._folder = Folder(url, storage_options)
+        self._written: Snapshot | None = None
+
+    def versions(self) -> list[int]:
+        with reaching(self._url, SnapshotError):
+            names = self._folder.names("models")
+        return sorted(int(name[:-4]) for name in names if re.fullmatch(r"\d{10}\.npz", name))
+
+    def check_writable(self) -> None:
+        """Fail now, not after the first window."""
+        with reaching(self._url, SnapshotError):
+            name = f".{uuid.uuid4().hex}.tmp"
+            self._folder.create(name, b"probe")
+            self._folder.remove(name)
+
+    def read(self, version: int | None = None) -> Snapshot:
+        if version is not None:
+            require_count("version", version, least=0)
+        with reaching(self._url, SnapshotError):
+            wanted = self._latest() if version is None else version
+            while (data := self._folder.read(_name(wanted))) is None:
+                # Retention may have removed the latest version since it was looked up.
+                if version is not None or wanted == (wanted := self._latest()):
+                    raise self._not_found(f"version {version}")
+        label = f"Version {wanted} in {shown(self._url)}"
+        snapshot = decode(data, label)
+        if snapshot.model.version != wanted:
+            raise SnapshotError(f"{label} says that it is version {snapshot.model.version}. Restore its name.")
+        return snapshot
+
+    def read_at(self, at: Moment) -> Snapshot:
+        """The highest version that had taken over by `at`."""
+        moment, versions = _utc(at), self.versions()
+        while versions:
+            first = bisect_right(versions, self.read(versions[-1]).ordered_since - 1)
+            found = bisect_right(versions, moment, lo=first, key=lambda version: self.read(version).valid_from)
+            if found > first:
+                return self.read(versions[found - 1])
+            del versions[first:]
+        raise self._not_found(f"model from {at} or before")
+
+    def publish(self, model: Model) -> Model:
+        if not isinstance(model, Model):
+            raise SettingError(f"A {type(model).__name__} cannot be stored. Pass a Model, such as `pca.model_`.")
+        with reaching(self._url, SnapshotError):
+            while True:
+                snapshot = self._after(self._latest(), model)
+                if self._folder.create(_name(snapshot.model.version), encode(snapshot)):
+                    break
+            self._written = snapshot
+            self._point_to_latest(snapshot.model.version)
+            if self._keep is not None:
+                for version in self.versions()[: -self._keep]:
+                    self._folder.remove(_name(version))
+        return snapshot.model
+
+    def adopt(self, model: Model) -> Model:
+        """`model` under the version that it has in this store, published first if it is from elsewhere."""
+        try:
+            stored = self.read(model.version).model
+        except SnapshotNotFoundError:
+            return self.publish(model)
+        same = np.array_equal(stored.components, model.components) and np.array_equal(stored.mean, model.mean)
+        return stored if same else self.publish(model)
+
+    def _latest(self) -> int:
+        """The highest version, or 0. latest.json is only a hint: a writer may have died before updating it."""
+        try:
+            version = int(json.loads(self._folder.read(_LATEST) or b"")["version"])
+        except (ValueError, KeyError, TypeError):
+            version = 0
+        if not version or not self._folder.exists(_name(version)):
+            version = max(self.versions(), default=0)
+        return self._last_from(version)
+
+    def _last_from(self, version: int) -> int:
+        while self._folder.exists(_name(version + 1)):
+            version += 1
+        return version
+
+    def _point_to_latest(self, version: int) -> None:
+        # A slow writer can overwrite a newer pointer, so each looks again after writing.
+        while True:
+            pointer = {"format_version": FORMAT_VERSION, "version": version, "path": _name(version)}
+            self._folder.replace(_LATEST, json.dumps(pointer).encode())
+            if version == (version := self._last_from(version)):
+                return
+
+    def _after(self, latest: int, model: Model) -> Snapshot:
+        snapshot = Snapshot(replace(model, version=latest + 1), _utc(datetime.now(UTC)), latest + 1)
+        before = self._written
+        if before is None or before.model.version != latest:
+            try:
+                before = self.read(latest) if latest else None
+            except SnapshotError:
+                # A damaged version must not stop a good one from replacing it.
+                before = None
+        if before is not None and before.valid_from <= snapshot.valid_from:
+            return replace(snapshot, ordered_since=before.ordered_since)
+        return snapshot
+
+    def _not_found(self, what: str) -> SnapshotNotFoundError:
+        if versions := self.versions():
+            return SnapshotNotFoundError(
+                f"{shown(self._url)} has no {what}. It holds versions {versions[0]} to {versions[-1]}."
+            )
+        return SnapshotNotFoundError(f"{shown(self._url)} holds no models. Check the address, or fit a model first.")
+
+
+def _name(version: int) -> str:
+    return f"models/{version:010d}.npz"
+
+
+def _utc(at: Moment) -> np.datetime64:
+    """A time without a zone is taken as UTC."""
+    try:
+        moment = datetime.fromisoformat(at) if isinstance(at, str) else at
+        if isinstance(moment, datetime) and moment.tzinfo is not None:
+            moment = moment.astimezone(UTC).replace(tzinfo=None)
+        if isinstance(moment, datetime | np.datetime64):
+            return np.datetime64(np.datetime64(moment).astype("datetime64[us]"))
+    except ValueError:
+        pass
+    raise SettingError(f"at is {at!r}, but must be a time such as '2026-05-01T10:00Z'.")

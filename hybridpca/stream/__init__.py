@@ -1,0 +1,1 @@
+"""The streamz nodes, and the jobs that wire sources, workers and sinks."""

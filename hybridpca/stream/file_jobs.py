@@ -1,0 +1,136 @@
+"""The three jobs over files: fit one model, run windows, and score with a stored model."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
+
+import pyarrow as pa
+
+from hybridpca.cluster.routing import make_router
+from hybridpca.cluster.tally import Site, Tally
+from hybridpca.core.model import Model
+from hybridpca.core.spec import PCASpec
+from hybridpca.core.tiling import Tiling
+from hybridpca.errors import InputError
+from hybridpca.sinks.files import FileSink
+from hybridpca.sources.files import FileSource
+from hybridpca.sources.splits import Block, Split
+from hybridpca.store.snapshots import Store
+from hybridpca.stream.lanes import Crew, InFlight, done
+from hybridpca.stream.learner import Learner
+from hybridpca.stream.output_rows import OutputRows
+from hybridpca.stream.plan import Plan
+from hybridpca.stream.reading import Loaded, read_ahead
+from hybridpca.stream.replay import Replay
+from hybridpca.stream.scorer import Scorer, Stretch, VersionedScores, Work
+from hybridpca.stream.time_order import TimeOrder, is_sorted
+from hybridpca.stream.versions import Versions
+
+
+class Progress(Protocol):
+    def __call__(self, stage: str, file_bytes: int) -> None: ...
+
+
+@dataclass
+class Outcome:
+    """Filled in as a job goes, so that it is also true of one that was stopped."""
+
+    rows: int = 0
+    alarms: int = 0
+    models: int = 0
+    thin_windows: int = 0
+    first_version: int = 0
+    model: Model | None = None
+
+
+class FileJob:
+    def __init__(self, source: FileSource, crew: Crew, progress: Progress, outcome: Outcome) -> None:
+        self._source = source
+        self._crew = crew
+        self._progress = progress
+        self._outcome = outcome
+        self._router = make_router("rescale", 1, crew.workers.hosts)
+        self._scorer = Scorer(crew, depth=len(crew.workers.hosts))
+
+    def fit(self, spec: PCASpec, store: Store) -> None:
+        workers, tiling = self._crew.workers, Tiling(self._source.width, spec.chunk_size)
+        tally, in_flight = (
+            Tally(Site(workers, self._router.groups, tiling, spec.precision)),
+            InFlight(workers, 1),
+        )
+        for block in self._blocks(self._source.splits(), "Fitting"):
+            in_flight.add(tally.add(block.worker, block.rows, slice(None), block.n_rows))
+        self._outcome.rows = tally.count
+        if tally.count < (fewest := max(2, spec.fixed_count or 0)):
+            raise InputError(
+                f"The input has {tally.count} rows, but this model takes at least {fewest}. "
+                "Give more rows, or ask for fewer components."
+            )
+        model = workers.solve(tally.gather().tiles, tiling, spec, None)
+        self._record(store.publish(replace(model, feature_names=self._source.columns.names)))
+
+    def score(self, model: Model, sink: FileSink) -> None:
+        output = OutputRows(model.n_components, alarms=True)
+        output.check_labels(self._source.columns.selection.labels)
+        self._outcome.model = model
+        for block in self._blocks(self._source.splits(), "Scoring"):
+            self._score(output, sink.write, block, [Stretch(slice(None), done(model))])
+            self._outcome.rows += block.n_rows
+        self._scorer.drain()
+        if not self._outcome.rows:
+            raise InputError("The input has no rows to score. Give a file with rows below its header.")
+
+    def run(self, plan: Plan, store: Store, sink: FileSink | None) -> None:
+        source, versions = self._source, Versions(plan.init, store)
+        output = OutputRows(plan.output_width(source.width), alarms=False)
+        if sink is not None:
+            output.check_labels(source.columns.selection.labels)
+        learner = Learner(
+            plan,
+            source.width,
+            source.columns.names,
+            self._crew,
+            self._router.groups,
+            lambda model: self._record(versions.publish(model)),
+        )
+        with ExitStack() as stack:
+            order = None
+            if not plan.window.by_count and not is_sorted(self._blocks(source.splits(only_times=True), "Checking")):
+                order = stack.enter_context(closing(TimeOrder(source.size)))
+                for block in self._blocks(source.splits(), "Sorting by time"):
+                    order.add(Block(self._crew.workers.fetch(block.rows), block.labels))
+            splits = order.splits if order else source.splits
+            score = partial(self._score, output, order.hold_output if order else sink.write) if sink else None
+            replay = Replay(plan, learner, InFlight(self._crew.workers, 1), versions, score)
+            replay.run(self._blocks(splits(), "Running"), lambda: self._blocks(splits(), None))
+            self._scorer.drain()
+            if order and sink:
+                order.release_output(sink.write)
+        self._outcome.rows, self._outcome.thin_windows = replay.rows, learner.thin_windows
+
+    def _blocks(self, splits: Iterable[Split], stage: str | None) -> Iterator[Loaded]:
+        for block in read_ahead(splits, self._crew.workers, self._router):
+            self._crew.raise_failure()
+            if block.n_rows:
+                yield block
+            if stage is not None:
+                self._progress(stage, block.file_bytes)
+
+    def _score(
+        self, output: OutputRows, write: Callable[[pa.Table], None], block: Loaded, stretches: list[Stretch]
+    ) -> None:
+        labels = block.labels
+
+        def deliver(parts: list[VersionedScores]) -> None:
+            self._outcome.alarms += int(parts[0].alarm.sum())
+            write(output.table(labels, parts[0]))
+
+        self._scorer.submit([Work(block.worker, block.rows, stretches)], deliver)
+
+    def _record(self, model: Model) -> Model:
+        outcome = self._outcome
+        outcome.models, outcome.model = outcome.models + 1, model
+        outcome.first_version = outcome.first_version or model.version
+        return model

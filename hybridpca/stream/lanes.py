@@ -1,0 +1,111 @@
+"""Bounded, ordered background work, in which the first failure stops everything and reaches the caller."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from hybridpca.cluster.workers import Ref, Workers
+from hybridpca.errors import HybridPCAError
+
+Result = TypeVar("Result")
+
+
+def done(value: Result) -> Future[Result]:
+    future: Future[Result] = Future()
+    future.set_result(value)
+    return future
+
+
+class Crew:
+    """A job's workers, its lanes, and the failure that they share."""
+
+    def __init__(self, workers: Workers) -> None:
+        self.workers = workers
+        self.failure: BaseException | None = None
+        self._lanes: list[Lane] = []
+        self._closing = threading.Lock()
+
+    def lane(self, name: str, depth: int) -> "Lane":
+        self._lanes.append(Lane(self, name, depth))
+        return self._lanes[-1]
+
+    def fail(self, error: BaseException) -> None:
+        if self.failure is None:
+            interrupted = HybridPCAError("The job was interrupted in the middle of a batch. Start a new one.")
+            self.failure = error if isinstance(error, Exception) else interrupted
+
+    def raise_failure(self) -> None:
+        if self.failure is not None:
+            raise self.failure
+
+    def close(self) -> None:
+        """Let running jobs end, drop those that wait, and give up the workers."""
+        self.fail(HybridPCAError("The stream has ended, so it takes no more rows. Build a new one."))
+        with self._closing:
+            for lane in self._lanes:
+                lane.stop()
+            self.workers.close()
+
+
+class Lane:
+    """Runs jobs one at a time, in order. With workers in this process, it runs them at once."""
+
+    def __init__(self, crew: Crew, name: str, depth: int) -> None:
+        self._crew = crew
+        self._depth = depth
+        self._thread = None if crew.workers.inline else ThreadPoolExecutor(1, f"hybridpca-{name}")
+        self._pending: deque[Future[Any]] = deque()
+
+    @property
+    def idle(self) -> bool:
+        return all(job.done() for job in tuple(self._pending))
+
+    def submit(self, job: Callable[..., Result], *args: object) -> Future[Result]:
+        """Blocks while the lane is full."""
+        if self._thread is None:
+            return done(self._run(job, args))
+        while self._pending and (self._pending[0].done() or len(self._pending) >= self._depth):
+            self._pending.popleft().result()
+        self._crew.raise_failure()
+        future = self._thread.submit(self._run, job, args)
+        self._pending.append(future)
+        return future
+
+    def drain(self) -> None:
+        while self._pending:
+            self._pending.popleft().result()
+
+    def stop(self) -> None:
+        if self._thread is not None:
+            self._thread.shutdown()
+
+    def _run(self, job: Callable[..., Result], args: tuple[object, ...]) -> Result:
+        self._crew.raise_failure()
+        try:
+            return job(*args)
+        except BaseException as error:
+            self._crew.fail(error)
+            raise
+
+
+class InFlight:
+    """Backpressure: holds the caller while too many blocks are still being summarised."""
+
+    def __init__(self, workers: Workers, blocks_a_worker: int = 2) -> None:
+        self._workers = workers
+        self._most = 0 if workers.inline else blocks_a_worker * len(workers.hosts)
+        self._blocks: deque[list[Ref]] = deque()
+
+    def add(self, tasks: list[Ref]) -> None:
+        self._blocks.append(tasks)
+        self._wait_until(self._most)
+
+    def drain(self) -> None:
+        self._wait_until(0)
+
+    def _wait_until(self, left: int) -> None:
+        while len(self._blocks) > left:
+            for task in self._blocks.popleft():
+                self._workers.wait(task)

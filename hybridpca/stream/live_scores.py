@@ -1,0 +1,96 @@
+"""Scores a live stream with whichever model is newest, and never waits for a better one."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from hybridpca.cluster.workers import Ref
+from hybridpca.core.model import Model
+from hybridpca.core.rows import Array, working_dtype
+from hybridpca.stream.batch import Labels, ScoredBatch
+from hybridpca.stream.lanes import Crew, done
+from hybridpca.stream.learner import Learner
+from hybridpca.stream.plan import Plan
+from hybridpca.stream.scorer import Scorer, Stretch, VersionedScores, Work, assemble
+from hybridpca.stream.versions import Versions
+
+_MOST_PROVISIONAL_ROWS = 4096
+
+
+class Sent(NamedTuple):
+    """A block on a worker, and the places of its rows in the input."""
+
+    worker: int
+    block: Ref
+    places: slice | Array
+
+
+class LiveScores:
+    def __init__(
+        self,
+        plan: Plan,
+        width: int,
+        crew: Crew,
+        learner: Learner,
+        versions: Versions,
+        emit: Callable[[object], None],
+    ) -> None:
+        self.scorer = Scorer(crew, depth=2)
+        self.starting: Future[Model] | None = None
+        self._plan = plan
+        self._learner = learner
+        self._versions = versions
+        self._emit = emit
+        self._width = plan.output_width(width)
+        self._first_rows: list[Array] = []
+        self._first_count = 0
+        self._held: list[tuple[Sequence[Sent], Sequence[Labels]]] = []
+
+    def note(self, rows: Array) -> None:
+        """Keep the stream's first rows, for a provisional model."""
+        room = max(_MOST_PROVISIONAL_ROWS, 2 * self._plan.fewest_rows) - self._first_count
+        if self.starting is None and self._learner.newest is None and self._plan.init is None and room:
+            self._first_rows.append(np.array(rows[:room], working_dtype(rows.dtype)))
+            self._first_count += len(self._first_rows[-1])
+
+    def submit(self, sent: Sequence[Sent], labels: Sequence[Labels]) -> None:
+        self._held.append((sent, labels))
+        self.release(force=False)
+
+    def release(self, force: bool) -> None:
+        """Score what is held, if there is a model. With `force`, make one from however few rows there are."""
+        if not self._held or (model := self._model(force)) is None:
+            return
+        alarms = len(self._held) == 1 and not force and not (model is self.starting and self._plan.init is None)
+        held, self._held, self._first_rows = self._held, [], []
+        for sent, labels in held:
+            work = [Work(part.worker, part.block, [Stretch(slice(None), model)]) for part in sent]
+            self.scorer.submit(work, partial(self._deliver, [part.places for part in sent], labels, alarms))
+
+    def _model(self, force: bool) -> Future[Model] | None:
+        if self._learner.newest is not None:
+            return done(self._learner.newest)
+        if self.starting is None and self._plan.init is not None:
+            self.starting = self._learner.lane.submit(self._versions.adopt, self._plan.init)
+        elif self.starting is None and (force or self._first_count >= max(2 * self._plan.fewest_rows, 20)):
+            self.starting = self._learner.provisional(np.concatenate(self._first_rows))
+        return self.starting
+
+    def _deliver(
+        self,
+        places: Sequence[slice | Array],
+        labels: Sequence[Labels],
+        alarms: bool,
+        parts: list[VersionedScores],
+    ) -> None:
+        scores = assemble(parts, places, self._width)
+        if not alarms:
+            scores.alarm[:] = False
+        start = 0
+        for count, times, ids, partition in labels:
+            columns = {name: values[start : start + count] for name, values in vars(scores).items()}
+            self._emit(ScoredBatch(**columns, times=times, ids=ids, partition=partition))
+            start += count

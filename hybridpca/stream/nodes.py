@@ -1,0 +1,282 @@
+"""The streamz nodes: `rescale`, `windowed_pca` and `sink_to_snapshots`."""
+
+import copy
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from streamz import Sink, Stream
+
+from hybridpca.cluster.routing import ROUTERS, make_router
+from hybridpca.cluster.workers import ClusterSpec
+from hybridpca.core.model import Model
+from hybridpca.core.spec import PCASpec
+from hybridpca.errors import SettingError, require_choice, require_count
+from hybridpca.store.folder import Location, StorageOptions
+from hybridpca.store.snapshots import Store
+from hybridpca.stream import loops
+from hybridpca.stream.batch import Batch, ScoredBatch
+from hybridpca.stream.lanes import Crew
+from hybridpca.stream.live import Channel, Counts, LiveJob
+from hybridpca.stream.plan import Plan
+from hybridpca.stream.versions import Versions
+from hybridpca.windows.window import Window
+
+__all__ = ["Batch", "ScoredBatch", "rescale", "sink_to_snapshots", "windowed_pca"]
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.02
+
+
+class rescale(Stream):
+    """Run the `windowed_pca` that follows on Dask workers.
+
+    Args:
+        partitions: how many source partitions feed the stream.
+        client, scheduler: a `distributed.Client`, or a scheduler's address. With neither, a cluster starts
+            inside this process, listens on loopback only, and stops at `flush`.
+        workers: the size of that embedded cluster; by default one worker a core.
+        routing: "rescale", "rebalance", "shuffle" or "key".
+    """
+
+    def __init__(
+        self,
+        upstream: Stream,
+        partitions: int = 1,
+        client: Any = None,
+        *,
+        scheduler: str | None = None,
+        workers: int | None = None,
+        routing: str = "rescale",
+        stream_name: str | None = None,
+    ) -> None:
+        require_count("partitions", partitions)
+        require_choice("routing", routing, ROUTERS)
+        self.partitions = partitions
+        self.routing = routing
+        self.cluster = ClusterSpec(client, scheduler, workers)
+        super().__init__(upstream, stream_name=stream_name)
+
+
+class windowed_pca(Stream):
+    """Takes `Batch` items, and emits one `Model` for each window that closes.
+
+    Args:
+        n_components: a count, or a share of the variance such as 0.95.
+        window: a `Window`.
+        init: a model that scores rows until the first window closes, and sets the components' signs.
+        decay: the weight of the previous covariance in each new one.
+        refresh_every: also emit a model after this many rows between window ends.
+        max_components: the most components that a share of the variance may take.
+        partitions: without `rescale`, how many partitions to wait for. By default, those seen so far.
+        The others are as for `HybridPCA`.
+
+    Attributes:
+        scores: a stream of `ScoredBatch`, every row once and in input order. Unless it has a sink, nothing is scored.
+        late: a stream of `Batch`, with the rows that came after all their windows had closed.
+        rejected: a stream of `Batch`, with the rows stamped over an hour ahead of the clock.
+    """
+
+    def __init__(
+        self,
+        upstream: Stream,
+        n_components: int | float,
+        window: Window,
+        *,
+        standardize: bool = False,
+        whiten: bool = False,
+        solver: str = "exact",
+        init: Model | None = None,
+        decay: float = 0.0,
+        refresh_every: int | None = None,
+        max_components: int | None = None,
+        precision: str = "auto",
+        chunk_size: int | None = None,
+        random_state: int | None = None,
+        partitions: int | None = None,
+        stream_name: str | None = None,
+    ) -> None:
+        spec = PCASpec(
+            n_components,
+            standardize,
+            whiten,
+            solver,
+            precision,
+            chunk_size,
+            max_components,
+            random_state or 0,
+            True,
+        )
+        plan = Plan(spec, window, decay, refresh_every, init)
+        dealer = next((node for node in (upstream, *loops.ancestors(upstream)) if isinstance(node, rescale)), None)
+        if partitions is not None:
+            require_count("partitions", partitions)
+            if dealer is not None:
+                raise SettingError("partitions was given to both rescale and windowed_pca. Give it to rescale only.")
+        self._crew = Crew((dealer.cluster if dealer else ClusterSpec(workers=0)).open())
+        super().__init__(upstream, stream_name=stream_name)
+        self.scores, self.late, self.rejected = (Stream(loop=self.loop) for _ in range(3))
+        for stream in (self.scores, self.late, self.rejected):
+            # streamz holds downstream nodes weakly, and a sink on one of these must keep this node alive.
+            stream.node = self
+        self.versions = Versions(init)
+        partitions = dealer.partitions if dealer else partitions
+        router = make_router(dealer.routing if dealer else "rescale", partitions or 1, self._crew.workers.hosts)
+        self._job = LiveJob(plan, partitions, self._crew, router, self.versions, _Outputs(self))
+        self._off_loop = ThreadPoolExecutor(1, "hybridpca-intake")
+        self._queued = 0
+        self._flushed = False
+        self._unreported: Exception | None = None
+        self._guards = self._guard_sources() if loops.is_detached(self) else []
+        self._stopped = threading.Event()
+        threading.Thread(target=_keep_ticking, args=(self._job, self._crew, self._stopped), daemon=True).start()
+        weakref.finalize(self, self._stopped.set)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        (self.flush if error is None else self.close)()
+
+    @property
+    def counts(self) -> Counts:
+        """Rows taken in, how many of them were late or rejected, and models emitted."""
+        return self._job.counts
+
+    @property
+    def starting_model(self) -> Model | None:
+        """What scored the rows from before the first window's model: `init`, or a provisional model."""
+        return self._job.starting_model
+
+    def update(self, x: Any, who: Any = None, metadata: Any = None) -> Any:
+        receipt = None
+        if metadata:
+            # Sources commit their offsets when these references are released.
+            self._retain_refs(metadata)
+            receipt = partial(self._release_refs, metadata)
+        if self.loop is None:
+            self._job.accept(x, receipt)
+            return []
+        self._queued += 1
+        # The caller may reuse its buffer before the other thread has read it.
+        taken = self.loop.run_in_executor(self._off_loop, self._accept_off_loop, copy.deepcopy(x), receipt)
+        taken.add_done_callback(self._dequeued)
+        return taken
+
+    def flush(self) -> Any:
+        """End the input: close what is open, wait, and raise what failed. In an asynchronous stream, await it."""
+        if self.loop is None:
+            return self._flush()
+        return self._flush_from_loop() if self.asynchronous else loops.run_on(self.loop, self._flush_from_loop())
+
+    def close(self) -> None:
+        """Stop without closing the open windows."""
+        self._stopped.set()
+        self._crew.close()
+
+    async def _flush_from_loop(self) -> None:
+        await loops.drain_buffers(self, lambda: self._queued > 0)
+        await self.loop.run_in_executor(self._off_loop, self._flush)
+
+    def _flush(self) -> None:
+        if not self._flushed:
+            try:
+                self._job.flush()
+                self._flushed = True
+            finally:
+                self.close()
+        if self._unreported is not None:
+            raise self._unreported
+
+    def _dequeued(self, _: object) -> None:
+        self._queued -= 1
+
+    def _accept_off_loop(self, item: Any, receipt: Callable[[], None] | None) -> None:
+        try:
+            self._job.accept(item, receipt)
+        except Exception as error:
+            if not self._guards:
+                raise
+            if self._unreported is None:
+                log.error("windowed_pca failed: %s", error)
+                self._unreported = error
+
+    def _guard_sources(self) -> list[Stream]:
+        """Make the next `emit` raise what could not be raised through a queue."""
+
+        def raise_unreported(_: object) -> None:
+            if self._unreported is not None:
+                raise self._unreported
+
+        roots = [ancestor for ancestor in loops.ancestors(self) if not ancestor.upstreams]
+        return [root.filter(raise_unreported) for root in roots]
+
+
+class sink_to_snapshots(Sink):
+    """Publish each model to the store at `url`. With `keep`, only that many of the newest versions stay.
+
+    Placed directly on `windowed_pca`, it numbers that node's models and scores with the store's versions.
+    """
+
+    def __init__(
+        self,
+        upstream: Stream,
+        url: Location,
+        *,
+        keep: int | None = None,
+        storage_options: StorageOptions = None,
+        stream_name: str | None = None,
+    ) -> None:
+        self._store = Store(url, storage_options, keep)
+        self._store.check_writable()
+        self._numbers = upstream.versions if isinstance(upstream, windowed_pca) else None
+        if self._numbers is not None and self._numbers.store is None:
+            self._numbers.store = self._store
+        super().__init__(upstream, stream_name=stream_name)
+
+    def update(self, x: Model, who: Any = None, metadata: Any = None) -> Any:
+        if self._numbers is not None and self._numbers.store is self._store:
+            return []
+        if self.loop is not None:
+            return self.loop.run_in_executor(None, self._store.publish, x)
+        self._store.publish(x)
+        return []
+
+    def destroy(self) -> None:
+        if self._numbers is not None and self._numbers.store is self._store:
+            self._numbers.store = None
+        super().destroy()
+
+
+class _Outputs:
+    """The node's streams, one item at a time. It holds the node weakly, so that a dropped node stops its job."""
+
+    def __init__(self, node: windowed_pca) -> None:
+        streams = {"models": node, "scores": node.scores, "late": node.late, "rejected": node.rejected}
+        self._streams = weakref.WeakValueDictionary(streams)
+        self._lock = threading.RLock()
+
+    def wanted(self, channel: Channel) -> bool:
+        return len(self._streams[channel].downstreams) > 0
+
+    def send(self, channel: Channel, item: object) -> None:
+        with self._lock:
+            loops.emit_and_wait(self._streams[channel], item)
+
+
+def _keep_ticking(job: LiveJob, crew: Crew, stopped: threading.Event) -> None:
+    while not stopped.wait(_TICK_SECONDS):
+        # The job keeps its failure for the next `emit` or `flush`.
+        with suppress(Exception):
+            job.tick()
+    crew.close()
+
+
+for _node in (rescale, windowed_pca, sink_to_snapshots):
+    Stream.register_api()(_node)

@@ -1,0 +1,65 @@
+"""Has the workers read splits, a few ahead of their use."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from hybridpca.cluster.routing import Router
+from hybridpca.cluster.workers import Ref, Workers
+from hybridpca.core.rows import Array
+from hybridpca.sources.splits import Block, Split
+from hybridpca.windows.window import to_ticks
+
+
+class Loaded(NamedTuple):
+    """A split's rows, which stay on their worker, and its labels, which come to the driver."""
+
+    worker: int
+    rows: Ref
+    n_rows: int
+    labels: pa.Table
+    file_bytes: int
+
+
+def ticks_of(labels: pa.Table) -> Array:
+    """The time column, which comes first, as ticks."""
+    return to_ticks(np.asarray(labels.column(0).to_numpy()))
+
+
+def read_ahead(splits: Iterable[Split], workers: Workers, router: Router) -> Iterator[Loaded]:
+    """The splits in order. Files are one source partition, since they are replayed one after another."""
+    ahead = 0 if workers.inline else len(workers.hosts)
+    reading: deque[tuple[int, Ref, Ref, int]] = deque()
+
+    def finish() -> Loaded:
+        worker, rows, head, file_bytes = reading.popleft()
+        count, labels = workers.fetch(head)
+        return Loaded(worker, rows, count, labels, file_bytes)
+
+    for split in splits:
+        worker = int(router.deal(0, None))
+        block = workers.submit(
+            read_split, workers.put(split.read, worker) if split.holds_data else split.read, worker=worker
+        )
+        rows, head = workers.submit(_rows, block, worker=worker), workers.submit(_head, block, worker=worker)
+        reading.append((worker, rows, head, split.file_bytes))
+        del block, rows, head
+        if len(reading) > ahead:
+            yield finish()
+    while reading:
+        yield finish()
+
+
+def read_split(read: Callable[[], Block]) -> Block:
+    return read()
+
+
+def _rows(block: Block) -> Array:
+    return block.rows
+
+
+def _head(block: Block) -> tuple[int, pa.Table]:
+    return len(block.rows), block.labels

@@ -1,0 +1,84 @@
+"""Windowed learning over rows in time order, each scored by the last model from before it."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import numpy as np
+
+from hybridpca.core.rows import Array
+from hybridpca.errors import InputError
+from hybridpca.stream.lanes import InFlight, done
+from hybridpca.stream.learner import Learner
+from hybridpca.stream.plan import Plan
+from hybridpca.stream.reading import Loaded, ticks_of
+from hybridpca.stream.scorer import Stretch
+from hybridpca.stream.versions import Versions
+from hybridpca.windows.watermark import AFTER_ALL
+
+Score = Callable[[Loaded, list[Stretch]], None]
+
+
+class Replay:
+    """Which model scores a row follows from the rows alone, so the output does not depend on the workers."""
+
+    def __init__(
+        self, plan: Plan, learner: Learner, in_flight: InFlight, versions: Versions, score: Score | None
+    ) -> None:
+        self.rows = 0
+        self._plan = plan
+        self._learner = learner
+        self._in_flight = in_flight
+        self._score = score
+        self._first = done(versions.adopt(plan.init)) if plan.init and score else None
+        self._unscored_blocks = 0
+
+    def run(self, blocks: Iterator[Loaded], read_again: Callable[[], Iterator[Loaded]]) -> None:
+        """`read_again` gives the same blocks from the start: those before the first model are not kept."""
+        for block in blocks:
+            stretches = self._learn(block)
+            if self._score is not None and self._first is None:
+                self._unscored_blocks += 1
+            elif self._score is not None:
+                self._score_earlier(read_again)
+                self._score(block, stretches)
+        self._close_windows(AFTER_ALL)
+        self._in_flight.drain()
+        self._learner.lane.drain()
+        if self._learner.promised is None:
+            raise InputError(
+                f"No window of the {self.rows:,} rows has the {self._plan.fewest_rows} that a model takes. "
+                "Choose a longer window or fewer components."
+            )
+        self._score_earlier(read_again)
+
+    def _learn(self, block: Loaded) -> list[Stretch]:
+        learner, window = self._learner, self._plan.window
+        ticks: Array = np.arange(self.rows, self.rows + block.n_rows) if window.by_count else ticks_of(block.labels)
+        models, start = [], 0
+        while start < block.n_rows:
+            tick = int(ticks[start])
+            self._close_windows(tick)
+            pane_end = int(np.searchsorted(ticks, tick - tick % window.pane + window.pane))
+            stop = min(pane_end, start + learner.refresh.rows_left)
+            models.append((slice(start, stop), learner.promised))
+            tasks = learner.panes.at(tick).add(block.worker, block.rows, slice(start, stop), stop - start)
+            learner.refresh.count(stop - start)
+            reached = int(ticks[stop - 1]) + 1
+            if window.by_count:
+                self._close_windows(reached)
+            learner.refresh_if_due(reached)
+            self._first = self._first or learner.first
+            start = stop
+        self._in_flight.add(tasks)
+        self.rows += block.n_rows
+        return [Stretch(rows, model or self._first) for rows, model in models] if self._first else []
+
+    def _close_windows(self, until: int) -> None:
+        self._learner.close_windows(until)
+        self._first = self._first or self._learner.first
+
+    def _score_earlier(self, read_again: Callable[[], Iterator[Loaded]]) -> None:
+        if self._unscored_blocks and self._score is not None and self._first is not None:
+            for block in islice(read_again(), self._unscored_blocks):
+                self._score(block, [Stretch(slice(None), self._first)])
+            self._unscored_blocks = 0

@@ -1,0 +1,62 @@
+"""Puts an unsorted input in order of time, and its output back in order of input."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from hybridpca.core.rows import working_dtype
+from hybridpca.sources.external_sort import ExternalSort
+from hybridpca.sources.splits import SPLIT_BYTES, Block, Split
+from hybridpca.stream.reading import Loaded, ticks_of
+from hybridpca.windows.watermark import BEFORE_ALL
+
+_TICK, _PLACE, _ROW = "\0tick", "\0place", "\0row"
+
+
+def is_sorted(blocks: Iterable[Loaded]) -> bool:
+    last = BEFORE_ALL
+    for block in blocks:
+        ticks = ticks_of(block.labels)
+        if (np.diff(ticks, prepend=last) < 0).any():
+            return False
+        last = int(ticks[-1])
+    return True
+
+
+class TimeOrder:
+    def __init__(self, file_bytes: int) -> None:
+        self._file_bytes = file_bytes
+        self._by_time = ExternalSort(_TICK, SPLIT_BYTES // 2)
+        self._by_place = ExternalSort(_PLACE, SPLIT_BYTES // 2)
+        self._schema: pa.Schema | None = None
+        self._count = 0
+
+    def add(self, block: Block) -> None:
+        count, width = block.rows.shape
+        values = np.ascontiguousarray(block.rows, working_dtype(block.rows.dtype)).ravel()
+        table = block.labels.append_column(_PLACE, [np.arange(self._count, self._count + count)])
+        table = table.append_column(_TICK, [ticks_of(block.labels)])
+        table = table.append_column(_ROW, pa.FixedSizeListArray.from_arrays(values, width))
+        self._schema = self._schema or table.schema
+        self._by_time.add(table.rename_columns(self._schema.names).cast(self._schema))
+        self._count += count
+
+    def splits(self) -> Iterator[Split]:
+        """The rows by time, each labelled with its place in the input."""
+        for table in self._by_time:
+            values = table[_ROW].combine_chunks().flatten().to_numpy()
+            read = partial(Block, values.reshape(len(table), -1), table.drop_columns([_TICK, _ROW]))
+            yield Split(read, self._file_bytes * len(table) // self._count, holds_data=True)
+
+    def hold_output(self, table: pa.Table) -> None:
+        self._by_place.add(table)
+
+    def release_output(self, write: Callable[[pa.Table], None]) -> None:
+        for table in self._by_place:
+            write(table.drop_columns(_PLACE))
+
+    def close(self) -> None:
+        self._by_time.close()
+        self._by_place.close()

@@ -1,0 +1,1 @@
+"""Panes, watermarks and window boundaries. Time is an argument."""
