@@ -1,7 +1,7 @@
 """A fit over arrays that are handed in one by one, in memory or as Dask collections."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -109,7 +109,7 @@ class BatchFit:
         from hybridpca.cluster.dask_input import summarise_collection
 
         tiles = summarise_collection(array, self._tiling, self.spec.precision, self._tiles)
-        with _one_blas_thread_a_task(array):
+        with _cores_shared_by_tasks(array):
             if len(tiles) == 1:
                 tiles = list(dask.compute(*tiles))
                 count = _count(tiles[0])
@@ -127,13 +127,19 @@ def _count(moments: Moments | None) -> int:
 def _in_threads(task: Any, rows: Any, threads: int) -> list[Moments]:
     """Threads that each run a whole summary beat one threaded BLAS: centring is then parallel too."""
     shares = list(slabs(rows.shape[0], -(-rows.shape[0] // threads)))
-    with blas_threads.limited(1), ThreadPoolExecutor(threads) as pool:
+    with blas_threads.shared_among(threads) as pool:
         return list(pool.map(lambda share: task(rows[share], first_row=share.start), shares))
 
 
-def _one_blas_thread_a_task(array: Any) -> AbstractContextManager[None]:
+@contextmanager
+def _cores_shared_by_tasks(array: Any) -> Iterator[None]:
+    """On Dask's threaded scheduler, unless the user has sized it."""
     import dask.base
     import dask.threaded
 
-    on_threads = dask.base.get_scheduler(collections=[array]) is dask.threaded.get
-    return blas_threads.limited(max(1, blas_threads.current() // array.npartitions)) if on_threads else nullcontext()
+    with ExitStack() as stack:
+        on_threads = dask.base.get_scheduler(collections=[array]) is dask.threaded.get
+        if on_threads and not (dask.config.get("pool", None) or dask.config.get("num_workers", None)):
+            size = min(array.npartitions, dask.system.CPU_COUNT)
+            stack.enter_context(dask.config.set(pool=stack.enter_context(blas_threads.shared_among(size))))
+        yield

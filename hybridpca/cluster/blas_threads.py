@@ -1,7 +1,8 @@
 """Share a host's cores among its workers, so that each one's BLAS does not take them all."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -27,7 +28,7 @@ def current() -> int:
 
 def hold(holder: str, threads: int) -> None:
     with _lock:
-        limit = _blas().limit(limits=threads)
+        limit = _from_passing_thread(lambda: _blas().limit(limits=threads))
         if not _holders:
             _original.append(limit)
         _holders.add(holder)
@@ -37,14 +38,30 @@ def release(holder: str) -> None:
     with _lock:
         _holders.discard(holder)
         if _original and not _holders:
-            _original.pop().restore_original_limits()
+            _from_passing_thread(_original.pop().restore_original_limits)
+
+
+def thread_pool(size: int, threads: int) -> ThreadPoolExecutor:
+    """A BLAS built on OpenMP has a limit for each thread, which `hold` does not reach."""
+    return ThreadPoolExecutor(size, initializer=lambda: _blas().select(threading_layer="openmp").limit(limits=threads))
 
 
 @contextmanager
-def limited(threads: int) -> Iterator[None]:
-    holder = uuid4().hex
-    hold(holder, threads)
+def shared_among(size: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool of `size` threads that divide the BLAS threads among them."""
+    holder, share = uuid4().hex, max(1, current() // size)
+    hold(holder, share)
     try:
-        yield
+        with thread_pool(size, share) as pool:
+            yield pool
     finally:
         release(holder)
+
+
+def _from_passing_thread(change: Callable[[], Any]) -> Any:
+    # Once a thread has set OpenBLAS's limit, threadpoolctl ignores all others for as long as that thread lives.
+    results = []
+    thread = threading.Thread(target=lambda: results.append(change()))
+    thread.start()
+    thread.join()
+    return results[0]

@@ -43,7 +43,7 @@ class DaskWorkers:
             self.addresses = sorted(_worker_threads(self.client), key=lambda a: (get_address_host(a), a))
             self.hosts = [get_address_host(address) for address in self.addresses]
             stack.callback(self._release_cores)
-            self._share_cores()
+            self._share_cores(whole_host=spec.client is None and spec.scheduler is None)
             self._cleanup = stack.pop_all()
 
     def put(self, value: object, worker: int) -> Ref:
@@ -97,10 +97,10 @@ class DaskWorkers:
         if lost := set(self.addresses) - set(self.client.nthreads()):
             raise ClusterError(f"Worker {min(lost)} has gone, and with it rows of open windows. {_START_AGAIN}")
 
-    def _share_cores(self) -> None:
+    def _share_cores(self, whole_host: bool) -> None:
         neighbours = {address: self.hosts.count(get_address_host(address)) for address in self.addresses}
         try:
-            self.client.run(_take_share, self._job, neighbours, workers=self.addresses)
+            self.client.run(_take_share, self._job, neighbours, whole_host, workers=self.addresses)
         except ModuleNotFoundError as error:
             raise ClusterError(f"A worker cannot import {error.name}. Install hybridpca on every worker.") from error
 
@@ -154,7 +154,7 @@ def _worker_threads(client: Client) -> dict[str, int]:
     return threads
 
 
-def _take_share(job: str, neighbours: dict[str, int], dask_worker: Any) -> None:
+def _take_share(job: str, neighbours: dict[str, int], whole_host: bool, dask_worker: Any) -> None:
     # A worker sums its blocks one after another, so BLAS gets the cores that the worker was given.
-    share = min(dask_worker.state.nthreads, CPU_COUNT // neighbours[dask_worker.address])
-    blas_threads.hold(job, max(1, share))
+    share = max(1, CPU_COUNT // neighbours[dask_worker.address])
+    blas_threads.hold(job, share if whole_host else min(share, dask_worker.state.nthreads))

@@ -9,6 +9,8 @@ from dask.system import CPU_COUNT
 from distributed import Client, Scheduler, SpecCluster, Worker
 from distributed.comm.inproc import global_manager
 
+from hybridpca.cluster.blas_threads import thread_pool
+
 # The scheduler and every worker open an HTTP port even in-process, and by default on every interface.
 _LOOPBACK_ONLY = {"protocol": "inproc://", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 _QUIET = {
@@ -27,11 +29,16 @@ def embedded_cluster(workers: int | None) -> Iterator[Client]:
     global_manager._ip = global_manager._ip or "127.0.0.1"
     # A second thread lets rows flow past a solve. Backpressure bounds memory, and Dask's own limit would
     # count all of the user's process against each worker.
-    worker = {"cls": Worker, "options": {**_LOOPBACK_ONLY, "nthreads": 2, "memory_limit": 0}}
+    count = workers or CPU_COUNT
+    options = {**_LOOPBACK_ONLY, "nthreads": 2, "memory_limit": 0}
+    specs = {
+        index: {"cls": Worker, "options": {**options, "executor": thread_pool(2, max(1, CPU_COUNT // count))}}
+        for index in range(count)
+    }
     with dask.config.set(_QUIET):
         cluster = SpecCluster(
             scheduler={"cls": Scheduler, "options": _LOOPBACK_ONLY},
-            workers=dict.fromkeys(range(workers or CPU_COUNT), worker),
+            workers=specs,
             # A failed task is raised to the caller, so Dask need not print it as well.
             silence_logs=logging.CRITICAL,
         )

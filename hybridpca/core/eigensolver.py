@@ -3,22 +3,27 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import scipy.linalg
 
 from hybridpca.core.rows import Array
 
-_EPSILON = float(np.finfo(np.float64).eps)
+Multiply: TypeAlias = Callable[[Array], Array]
+
 # An old basis can be exactly invariant and still miss a new, stronger direction: it would pass the residual
 # test at once. Nudging it forces enough steps for the random columns to find that direction.
-_NUDGE = 0.01
+_NUDGE = 0.03
+# A residual is also held to this many tolerances of its own eigenvalue, or small pairs would pass unsolved.
+_OWN_TOLERANCES = 100
 _MOST_BLOCKS, _RESTART_BLOCKS = 5, 2
 _MOST_ITERATIONS = 500
 # LAPACK costs about as much as this many iterations for each block that fits into the matrix's width.
-_LAPACK_ITERATIONS_PER_BLOCK = 0.6
-_FEWEST_USEFUL_ITERATIONS = 8
+_LAPACK_ITERATIONS_PER_BLOCK = 1.0
+_FEWEST_USEFUL_ITERATIONS = 10
+# The smallest residual that float32 steps reach reliably, over the largest eigenvalue.
+_FLOAT32_REACH = 8e-7
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,12 @@ class Operator:
     """A symmetric positive semi-definite (width, width) matrix, wherever it is stored."""
 
     width: int
-    multiply: Callable[[Array], Array]
+    multiply: Multiply
     # The whole matrix in this process, for LAPACK. None if it is too large for that.
     gather: Callable[[], Array] | None
     in_memory: bool
+    # Makes a float32 `multiply`, if there can be one.
+    in_float32: Callable[[], Multiply] | None = None
 
 
 class Eigenpairs(NamedTuple):
@@ -47,20 +54,74 @@ def prefers_lapack(matrix: Operator, count: int) -> bool:
 def leading_eigenpairs(
     matrix: Operator, count: int, start: Array | None, tolerance: float, rng: np.random.Generator
 ) -> Eigenpairs:
-    """The `count` largest eigenpairs, each with a residual below `tolerance` times its own value.
+    """The `count` largest eigenpairs, with residuals below `tolerance` times the largest value.
 
     `start` (width, any number) is a guess at the vectors. It changes the time taken, not the answer.
     """
-    iterations = 0
+    search = _Search(count, tolerance, _iteration_budget(matrix, count) if matrix.in_memory else None)
     if not prefers_lapack(matrix, count):
-        pairs, converged = _iterate(matrix, count, start, tolerance, rng)
-        if converged:
-            return pairs
-        if matrix.gather is None:
-            return pairs._replace(method="unconverged")
-        iterations = pairs.iterations
+        block = _first_block(matrix.width, count, start, rng)
+        hopeful = True
+        if matrix.in_float32 is not None:
+            # Most of the way at half the cost. The float64 steps then confirm or finish the answer.
+            _, block, hopeful = search.run(matrix.in_float32(), block.astype(np.float32), _FLOAT32_REACH)
+        if hopeful:
+            rounding = 8 * np.finfo(float).eps * math.sqrt(matrix.width)
+            pairs, _, converged = search.run(matrix.multiply, block.astype(np.float64), rounding)
+            if converged or matrix.gather is None:
+                return pairs if converged else pairs._replace(method="unconverged")
     assert matrix.gather is not None
-    return _lapack(matrix.gather(), count)._replace(iterations=iterations)
+    return _lapack(matrix.gather(), count)._replace(iterations=search.iterations)
+
+
+class _Search:
+    """Restarted block Krylov iteration: each step adds the residuals to the basis, then Rayleigh-Ritz."""
+
+    def __init__(self, count: int, tolerance: float, budget: float | None) -> None:
+        self.iterations = 0
+        self._count = count
+        self._tolerance = tolerance
+        self._budget = budget
+
+    def run(self, multiply: Multiply, block: Array, reach: float) -> tuple[Eigenpairs, Array, bool]:
+        """The best pairs, the block that they lead, and whether they converged or got as far as `reach`."""
+        count, size, dtype = self._count, block.shape[1], block.dtype
+        basis = _orthonormal(block, None)
+        image = multiply(basis)
+        projected = (basis.T @ image).astype(np.float64)
+        excesses: list[float] = []
+        while True:
+            self.iterations += 1
+            values, rotation = np.linalg.eigh(projected)
+            values, rotation = values[::-1], np.ascontiguousarray(rotation[:, ::-1], dtype)
+            vectors = basis @ rotation[:, :size]
+            residuals = image @ rotation[:, :size] - vectors * values[:size].astype(dtype)
+            errors, largest = _norms(residuals), max(values[0], np.finfo(np.float32).tiny)
+            allowed = self._tolerance * np.minimum(largest, _OWN_TOLERANCES * values[:size])
+            excess = errors / np.maximum(allowed, reach * largest)
+            excesses.append(excess[:count].max())
+            residual = _relative(errors[:count], values)
+            pairs = Eigenpairs(values[:count], vectors[:, :count], self.iterations, residual, "iteration")
+            if excesses[-1] <= 1 or basis.shape[1] == len(basis):
+                return pairs, vectors, True
+            if self._hopeless(excesses):
+                return pairs, vectors, False
+            if basis.shape[1] >= _MOST_BLOCKS * size:
+                kept = rotation[:, : _RESTART_BLOCKS * size]
+                basis, image, projected = basis @ kept, image @ kept, np.diag(values[: kept.shape[1]])
+            fresh = _orthonormal(residuals[:, excess > 1], basis)
+            if not fresh.size:
+                return pairs, vectors, False
+            fresh_image = multiply(fresh)
+            cross = basis.T @ fresh_image
+            projected = np.block([[projected, cross], [cross.T, fresh.T @ fresh_image]])
+            basis, image = np.hstack([basis, fresh]), np.hstack([image, fresh_image])
+
+    def _hopeless(self, excesses: list[float]) -> bool:
+        if self._budget is None or len(excesses) < 8:
+            return self.iterations >= _MOST_ITERATIONS
+        gain_a_step = math.log(excesses[-4] / excesses[-1]) / 3
+        return self.iterations > 2 * self._budget or gain_a_step * self._budget < math.log(excesses[-1])
 
 
 def _block_width(width: int, count: int) -> int:
@@ -68,8 +129,6 @@ def _block_width(width: int, count: int) -> int:
 
 
 def _iteration_budget(matrix: Operator, count: int) -> float:
-    if not matrix.in_memory:
-        return _MOST_ITERATIONS
     return _LAPACK_ITERATIONS_PER_BLOCK * matrix.width / max(_block_width(matrix.width, count), 24)
 
 
@@ -84,67 +143,28 @@ def _lapack(matrix: Array, count: int) -> Eigenpairs:
     return Eigenpairs(values, vectors, 0, _relative(errors, values), "lapack")
 
 
-def _iterate(
-    matrix: Operator, count: int, start: Array | None, tolerance: float, rng: np.random.Generator
-) -> tuple[Eigenpairs, bool]:
-    """Restarted block Krylov iteration: each step adds the residuals to the basis, then Rayleigh-Ritz."""
-    block = _block_width(matrix.width, count)
-    budget = _iteration_budget(matrix, count)
-    basis = _orthonormal(_first_block(matrix.width, block, count, start, rng), None)
-    image = matrix.multiply(basis)
-    projected = basis.T @ image
-    iterations, earlier_excess = 1, math.inf
-    while True:
-        values, rotation = np.linalg.eigh(projected)
-        values, rotation = values[::-1], np.ascontiguousarray(rotation[:, ::-1])
-        vectors = basis @ rotation[:, :block]
-        residuals = image @ rotation[:, :block] - vectors * values[:block]
-        errors = _norms(residuals)
-        rounding = 8 * _EPSILON * math.sqrt(matrix.width) * max(values[0], 0) + np.finfo(float).tiny
-        excesses = errors / (tolerance * np.abs(values[:block]) + rounding)
-        excess = excesses[:count].max()
-        residual = _relative(errors[:count], values)
-        pairs = Eigenpairs(values[:count], vectors[:, :count], iterations, residual, "iteration")
-        if excess <= 1 or basis.shape[1] == matrix.width:
-            return pairs, True
-        too_slow = matrix.in_memory and iterations >= 6 and _steps_left(excess, earlier_excess) > budget
-        if too_slow or iterations >= min(2 * budget, _MOST_ITERATIONS):
-            return pairs, False
-        if basis.shape[1] >= _MOST_BLOCKS * block:
-            kept = rotation[:, : _RESTART_BLOCKS * block]
-            basis, image, projected = basis @ kept, image @ kept, np.diag(values[: kept.shape[1]])
-        fresh = _orthonormal(residuals[:, excesses > 1], basis)
-        if not fresh.size:
-            return pairs, False
-        fresh_image = matrix.multiply(fresh)
-        cross = basis.T @ fresh_image
-        projected = np.block([[projected, cross], [cross.T, fresh.T @ fresh_image]])
-        basis, image = np.hstack([basis, fresh]), np.hstack([image, fresh_image])
-        iterations, earlier_excess = iterations + 1, excess
-
-
-def _steps_left(excess: float, earlier_excess: float) -> float:
-    return math.log(excess) / math.log(earlier_excess / excess) if excess < earlier_excess else math.inf
-
-
-def _first_block(width: int, block: int, count: int, start: Array | None, rng: np.random.Generator) -> Array:
-    columns = rng.standard_normal((width, block)) / math.sqrt(width)
+def _first_block(width: int, count: int, start: Array | None, rng: np.random.Generator) -> Array:
+    columns = rng.standard_normal((width, _block_width(width, count))) / math.sqrt(width)
     if start is not None:
         guess = start[:, :count]
         columns[:, : guess.shape[1]] *= _NUDGE
         columns[:, : guess.shape[1]] += guess
-    return columns
+    # Random columns that nearly fill the space can be nearly dependent.
+    return np.linalg.qr(columns)[0] if 2 * columns.shape[1] > width else columns
 
 
 def _orthonormal(columns: Array, basis: Array | None) -> Array:
     """An orthonormal basis of what `columns` add to `basis`. Matrix products only: QR is several times slower."""
     columns = columns / _norms(columns)
-    for _ in range(2):
+    for _ in range(3):
         if basis is not None:
-            columns = columns - basis @ (basis.T @ columns)
+            columns -= basis @ (basis.T @ columns)
         squares, directions = np.linalg.eigh(columns.T @ columns)
-        independent = squares > 1e-12
+        independent = squares > (1e-12 if columns.dtype == np.float64 else 1e-5)
         columns = columns @ (directions[:, independent] / np.sqrt(squares[independent]))
+        # Rounding is magnified only where the columns were nearly dependent.
+        if squares[independent].min(initial=1) > 0.1:
+            break
     return columns
 
 

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from hybridpca.core import dimensions
-from hybridpca.core.eigensolver import Eigenpairs, Operator, leading_eigenpairs, prefers_lapack
+from hybridpca.core.eigensolver import Eigenpairs, Multiply, Operator, leading_eigenpairs, prefers_lapack
 from hybridpca.core.limits import gaussian_limits
 from hybridpca.core.model import Convergence, Model
 from hybridpca.core.moments import Marginals
-from hybridpca.core.rows import Array
+from hybridpca.core.rows import Array, slabs
 from hybridpca.core.spec import PCASpec
 
 log = logging.getLogger(__name__)
 
 _EPSILON = float(np.finfo(np.float64).eps)
 _FIRST_GUESS = 16
+_BAND_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Covariance:
 
 
 def weighted_squares(matrix: Array, down: Array, across: Array) -> float:
-    bands = (slice(top, top + 32) for top in range(0, len(matrix), 32))
+    bands = slabs(len(matrix), _BAND_ROWS)
     with np.errstate(over="ignore"):
         return float(sum(down[band] @ (np.square(matrix[band]) @ across) for band in bands))
 
@@ -85,11 +86,20 @@ def _scaling(marginals: Marginals, standardize: bool) -> tuple[Array, Array]:
 
 def _rescaled(matrix: Operator, weights: Array) -> Operator:
     column, gather = weights[:, None], matrix.gather
+
+    def in_float32() -> Multiply:
+        assert gather is not None
+        whole, rounded = gather(), np.empty((matrix.width, matrix.width), np.float32)
+        for band in slabs(matrix.width, _BAND_ROWS):
+            np.multiply(whole[band] * weights, column[band], out=rounded[band], casting="same_kind")
+        return rounded.__matmul__
+
     return Operator(
         matrix.width,
         lambda block: column * matrix.multiply(column * block),
         gather and (lambda: column * gather() * weights),
         matrix.in_memory,
+        in_float32 if matrix.in_memory else None,
     )
 
 

@@ -12,6 +12,9 @@ from hybridpca.errors import InputError
 
 _CACHED_VALUES = 1 << 17
 _MOST_SLAB_ROWS = 8192
+# Long float32 sums of a few repeating values, such as flags, round the same way each time and drift past 1e-6.
+# That averages out over many columns. So narrow rows, and columns that dominate the variance, get float64.
+_NARROW = 16
 # Squares this small are near the end of float32's range, where they lose digits.
 _SMALLEST_SQUARE = 1e-30
 
@@ -29,12 +32,14 @@ def summarise(rows: Any, tile: Tile | None = None, precision: str = "auto", firs
     """
     tile = tile or Tile(slice(0, rows.shape[1]), slice(0, rows.shape[1]))
     wanted = np.dtype(np.float32) if precision == "float32" else working_dtype(rows.dtype)
+    first_choice = np.dtype(np.float64) if rows.shape[1] <= _NARROW else wanted
+    epsilon = float(np.finfo(wanted).eps)
     with np.errstate(all="ignore"):
-        moments = _summarise_in(wanted, rows, tile)
+        moments = _summarise_in(first_choice, rows, tile, epsilon)
         if moments is None:
             for slab in slabs(rows.shape[0], slab_rows(rows.shape[1])):
                 require_finite(dense(rows[slab]), first_row + slab.start)
-            moments = _summarise_in(np.dtype(np.float64), rows, tile, np.finfo(wanted).eps)
+            moments = _summarise_in(np.dtype(np.float64), rows, tile, epsilon)
     if moments is None:
         raise InputError("Some values are beyond 1e150, so their squares overflow. Rescale or drop them.")
     return moments
@@ -45,7 +50,7 @@ def accumulate(earlier: Moments | None, rows: Any, tile: Tile | None, precision:
     return moments if earlier is None else merge(earlier, moments)
 
 
-def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: Any = 0.0) -> Moments | None:
+def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float) -> Moments | None:
     """None if `dtype` cannot hold the products."""
     symmetric = tile.down == tile.across
     layout = Layout(tile.down.stop - tile.down.start, tile.across.stop - tile.across.start, symmetric)
@@ -65,11 +70,13 @@ def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: Any = 0.
         np.matmul(centred[:, : layout.height].T, centred[:, -layout.width :], out=product)
         if not _in_range(centred, product, symmetric):
             return None
+        if symmetric and dtype == np.float32:
+            _redo_dominant(centred, product)
         layout.add(scatter, product)
     shift = sums / count
     layout.add_outer(scatter, shift[None], np.array([-count]))
     mean, tail = split_sum(origin.astype(np.float64), shift)
-    return Moments(count, mean, tail, scatter, layout, float(max(epsilon, np.finfo(dtype).eps)))
+    return Moments(count, mean, tail, scatter, layout, epsilon)
 
 
 def _near_mean(rows: Any, columns: Any) -> Array:
@@ -83,6 +90,14 @@ def _near_mean(rows: Any, columns: Any) -> Array:
         for slab in slabs(sample.shape[0], max(1, _CACHED_VALUES // len(first)))
     )
     return np.asarray(first + total / sample.shape[0], dtype)
+
+
+def _redo_dominant(centred: Array, product: Array) -> None:
+    squares = product.diagonal()
+    dominant = np.flatnonzero(squares > (squares / _NARROW).sum())
+    if len(dominant):
+        columns = centred[:, dominant].astype(np.float64)
+        product[np.ix_(dominant, dominant)] = columns.T @ columns
 
 
 def _in_range(centred: Array, product: Array, symmetric: bool) -> bool:

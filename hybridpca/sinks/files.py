@@ -12,7 +12,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
-from hybridpca.errors import InputError, SettingError
+from hybridpca.errors import SettingError
 from hybridpca.store.folder import StorageOptions, filesystem, reaching, shown
 
 # Text that a spreadsheet would run as a formula. Plain numbers such as -5 are left alone.
@@ -52,7 +52,7 @@ class FileSink:
             if self._writer is None:
                 self._schema = table.schema
                 self._writer = self._open(table.schema)
-            self._writer.write_table(self._conformed(table))
+            self._writer.write_table(table if table.schema == self._schema else table.cast(self._schema))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
@@ -75,14 +75,6 @@ class FileSink:
         return pq.ParquetWriter(
             self._aside, schema, use_dictionary=repeating, compression=codecs, write_statistics=repeating
         )
-
-    def _conformed(self, table: pa.Table) -> pa.Table:
-        if table.schema == self._schema:
-            return table
-        try:
-            return table.rename_columns(self._schema.names).cast(self._schema)
-        except pa.ArrowException as error:
-            raise InputError(f"The inputs' time or id columns differ in type ({error}). Make them alike.") from None
 
 
 def _as_text(column: Any) -> Any:

@@ -102,16 +102,16 @@ def _line_start(file: File, offset: int, dialect: Dialect) -> int:
     for start in range(offset - 1, file.size, _SEEK_BYTES):
         if start - offset > MOST_LINE_BYTES:
             raise _too_long(file)
-        found = file.fs.cat_file(file.path, start, min(start + _SEEK_BYTES, file.size)).find(dialect.newline)
+        found = file.read(start, start + _SEEK_BYTES).find(dialect.newline)
         if found >= 0:
-            return int(start + found + 1)
+            return start + found + 1
     return file.size
 
 
 def _read_range(file: File, dialect: Dialect, start: int, stop: int, selection: Selection) -> Block:
     """The lines that begin in the byte range."""
     start, stop = _line_start(file, start, dialect), _line_start(file, stop, dialect)
-    data = file.fs.cat_file(file.path, start, stop) if start < stop else b""
+    data = file.read(start, stop)
     return _parse(file, None, dialect, data, start, selection)
 
 

@@ -17,6 +17,7 @@ class _Page(NamedTuple):
     serial: int
     offset: int
     size: int
+    schema: pa.Schema
 
 
 class ExternalSort:
@@ -37,11 +38,11 @@ class ExternalSort:
         if not table.num_rows:
             return
         run = table.sort_by(self._key).combine_chunks().to_batches()[0]
-        self._schema = run.schema
+        schema = run.schema
         self._file.seek(self._end)
         for span in slabs(run.num_rows, max(1, _PAGE_BYTES * run.num_rows // run.nbytes)):
             size = self._file.write(run[span].serialize())
-            self._pages.append(_Page(run[self._key][span.start].as_py(), len(self._pages), self._end, size))
+            self._pages.append(_Page(run[self._key][span.start].as_py(), len(self._pages), self._end, size, schema))
             self._end += size
 
     def __iter__(self) -> Iterator[pa.Table]:
@@ -50,11 +51,12 @@ class ExternalSort:
         left_bytes = new_bytes = 0
         for page, following in zip(pages, [*pages[1:], None], strict=False):
             self._file.seek(page.offset)
-            batch = pa.ipc.read_record_batch(self._file.read(page.size), self._schema)
+            batch = pa.ipc.read_record_batch(self._file.read(page.size), page.schema)
             pool.append(pa.table(batch.append_column("_serial", pa.array(np.full(len(batch), page.serial)))))
             new_bytes += page.size
             if following is None or new_bytes >= max(self._table_bytes, left_bytes):
-                rows = pa.concat_tables(pool).sort_by([(self._key, "ascending"), ("_serial", "ascending")])
+                rows = pa.concat_tables(pool, promote_options="permissive")
+                rows = rows.sort_by([(self._key, "ascending"), ("_serial", "ascending")])
                 ready = self._ready(rows, following)
                 for span in slabs(ready, max(1, 2 * self._table_bytes * len(rows) // rows.nbytes)):
                     yield rows[span].drop_columns("_serial")

@@ -30,6 +30,10 @@ class File:
     def label(self) -> str:
         return shown(self.url)
 
+    def read(self, start: int, stop: int) -> bytes:
+        stop = min(stop, self.size)
+        return bytes(self.fs.cat_file(self.path, start=start, end=stop)) if start < stop else b""
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -100,7 +104,7 @@ def _as_times(column: pa.ChunkedArray, name: str, locate: Callable[[int], str]) 
         row = int(np.argmax(column.is_null()))
         raise InputError(f"{locate(row)}: {name!r} is empty, but every row needs a time. Fill it in or drop the row.")
     if pa.types.is_timestamp(column.type):
-        return column
+        return column if column.type.unit == "ns" else column.cast(pa.timestamp("us", column.type.tz))
     if pa.types.is_date(column.type):
         return column.cast(_TIME_TYPES[0])
     is_text = len(column) == 0 or isinstance(column[0].as_py(), str)

@@ -104,12 +104,12 @@ def _one_a_row(name: str, values: Array, count: int) -> Array:
 
 def _utc_times(given: Any) -> Array:
     zoned = getattr(getattr(given, "dtype", None), "tz", None) is not None
-    times = np.array(given.values if zoned else given)
+    times = np.array(given, f"datetime64[{given.dtype.unit}]" if zoned else None)
     if times.dtype.kind == "O" or not times.size:
         import pandas
 
         try:
-            times = pandas.to_datetime(times, utc=True, format="ISO8601").values
+            times = pandas.to_datetime(times, utc=True, format="ISO8601").tz_localize(None).to_numpy()
         except (TypeError, ValueError) as error:
             raise InputError(f"The batch's times cannot be read ({error}). Give datetime64 values.") from None
     if times.dtype.kind != "M":

@@ -10,6 +10,7 @@ import pyarrow as pa
 from hybridpca.cluster.routing import Router
 from hybridpca.cluster.workers import Ref, Workers
 from hybridpca.core.rows import Array
+from hybridpca.errors import InputError
 from hybridpca.sources.splits import Block, Split
 from hybridpca.windows.window import to_ticks
 
@@ -34,9 +35,15 @@ def read_ahead(splits: Iterable[Split], workers: Workers, router: Router) -> Ite
     ahead = 0 if workers.inline else len(workers.hosts)
     reading: deque[tuple[int, Ref, Ref, int]] = deque()
 
+    schema = None
+
     def finish() -> Loaded:
+        nonlocal schema
         worker, rows, head, file_bytes = reading.popleft()
         count, labels = workers.fetch(head)
+        if count:
+            schema = schema or labels.schema
+            labels = _conformed(labels, schema)
         return Loaded(worker, rows, count, labels, file_bytes)
 
     for split in splits:
@@ -51,6 +58,15 @@ def read_ahead(splits: Iterable[Split], workers: Workers, router: Router) -> Ite
             yield finish()
     while reading:
         yield finish()
+
+
+def _conformed(labels: pa.Table, schema: pa.Schema) -> pa.Table:
+    if labels.schema == schema:
+        return labels
+    try:
+        return labels.rename_columns(schema.names).cast(schema)
+    except pa.ArrowException as error:
+        raise InputError(f"The inputs' time or id columns differ in type ({error}). Make them alike.") from None
 
 
 def read_split(read: Callable[[], Block]) -> Block:

@@ -12,7 +12,7 @@ from hybridpca.sources.splits import SPLIT_BYTES, Block, Split
 from hybridpca.stream.reading import Loaded, ticks_of
 from hybridpca.windows.watermark import BEFORE_ALL
 
-_TICK, _PLACE, _ROW = "\0tick", "\0place", "\0row"
+_TICK, _PLACE, _ROW = "_hybridpca_tick", "_hybridpca_place", "_hybridpca_row"
 
 
 def is_sorted(blocks: Iterable[Loaded]) -> bool:
@@ -30,7 +30,6 @@ class TimeOrder:
         self._file_bytes = file_bytes
         self._by_time = ExternalSort(_TICK, SPLIT_BYTES // 2)
         self._by_place = ExternalSort(_PLACE, SPLIT_BYTES // 2)
-        self._schema: pa.Schema | None = None
         self._count = 0
 
     def add(self, block: Block) -> None:
@@ -39,8 +38,7 @@ class TimeOrder:
         table = block.labels.append_column(_PLACE, [np.arange(self._count, self._count + count)])
         table = table.append_column(_TICK, [ticks_of(block.labels)])
         table = table.append_column(_ROW, pa.FixedSizeListArray.from_arrays(values, width))
-        self._schema = self._schema or table.schema
-        self._by_time.add(table.rename_columns(self._schema.names).cast(self._schema))
+        self._by_time.add(table)
         self._count += count
 
     def splits(self) -> Iterator[Split]:

@@ -1,0 +1,46 @@
+# Each target does its own set-up, inside this folder. Only Python 3.11+ and make are needed.
+PYTHON ?= python3
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool) 2>/dev/null)))
+BIN := .venv/bin
+
+.PHONY: demo test lint bench servers clean
+
+demo: .venv/installed
+	$(BIN)/hybridpca demo
+
+test: lint servers
+	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.servers/bin" $(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# These two variables pin OpenBLAS to a kernel that may be slower than the one it would choose.
+bench: .venv/installed-bench
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m workflows.benchmarks $(ARGS)
+
+servers:
+ifneq ($(shell command -v minio 2>/dev/null)$(wildcard .servers/bin/minio),)
+	@:
+else ifneq ($(CONDA),)
+	"$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/.servers" --override-channels --channel conda-forge minio-server
+else
+	@echo "No micromamba, mamba or conda was found, so the tests that need MinIO will skip."
+endif
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@ .venv/installed
+
+clean:
+	rm -rf .venv .servers hybridpca-demo

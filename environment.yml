@@ -1,0 +1,28 @@
+# From this folder: conda env create -f environment.yml && conda activate hybridpca
+name: hybridpca
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - click>=8.2,<9
+  - dask-core>=2026.8,<2028
+  - distributed>=2026.8,<2028
+  - fsspec>=2026.9,<2028
+  - numpy>=2.2,<3
+  - pandas>=2.2,<4
+  - pyarrow>=25,<30
+  - pydantic>=2.10,<3
+  - python-duckdb>=1.5,<3
+  - pyyaml>=6,<7
+  - rich>=14,<16
+  - s3fs>=2026.9,<2028
+  - scikit-learn>=1.7,<2
+  - scipy>=1.15,<2
+  - threadpoolctl>=3.5,<4
+  # The server that the tests start.
+  - minio-server
+  - pip
+  # pip adds the test tools and streamz, whose conda-forge build is too old to import.
+  - pip:
+      - --editable .[test]
