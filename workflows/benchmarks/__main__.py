@@ -1,0 +1,22 @@
+import argparse
+import os
+import platform
+
+import numpy as np
+from threadpoolctl import threadpool_info
+
+from workflows.benchmarks import learning
+
+BENCHMARKS = {job.__name__: job for job in (learning.exact_stream, learning.memory)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Time hybridpca and its peers side by side.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all of: {', '.join(BENCHMARKS)}")
+    jobs = [BENCHMARKS.get(name) or parser.error(f"no benchmark {name!r}") for name in parser.parse_args().names]
+    blas = next(library for library in threadpool_info() if library["user_api"] == "blas")
+    print(
+        f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, NumPy {np.__version__}, "
+        f"{blas['internal_api']} {blas['version']} ({blas.get('architecture')})"
+    )
+    for job in jobs or BENCHMARKS.values():
+        job()

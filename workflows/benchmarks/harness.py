@@ -1,0 +1,93 @@
+"""Data, timing and tables that the benchmarks share."""
+
+import gc
+import threading
+import time
+from collections.abc import Callable
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import streamz
+
+from hybridpca import Batch
+
+COMPONENTS = 50
+START = np.datetime64("2026-01-01T00:00", "us")
+
+
+def generated(rows: int, width: int, dtype=np.float32, seed: int = 0) -> np.ndarray:
+    """Gaussian rows around a mean of 5, whose variances fall as 1/i along random directions."""
+    rng = np.random.default_rng(seed)
+    mixing = np.linalg.qr(rng.standard_normal((width, width)))[0] / np.sqrt(np.arange(1, width + 1))[:, None]
+    mixing, X = mixing.astype(dtype), np.empty((rows, width), dtype)
+    for start in range(0, rows, 10_000):
+        block = X[start : start + 10_000]
+        np.matmul(rng.standard_normal(block.shape, dtype), mixing, out=block)
+        block += 5
+    return X
+
+
+def seconds(job: Callable[[], object]) -> float:
+    gc.collect()
+    # Idle BLAS threads spin for a while, and would slow the next contender.
+    time.sleep(0.2)
+    began = time.perf_counter()
+    job()
+    return time.perf_counter() - began
+
+
+def race(jobs: dict[str, tuple[int, Callable[[], object]]], rounds: int = 3) -> dict[str, float]:
+    """Rows a second of each (rows, job): the best of several rounds, in which the jobs take turns."""
+    rates = dict.fromkeys(jobs, 0.0)
+    for _ in range(rounds):
+        for name, (rows, job) in jobs.items():
+            rates[name] = max(rates[name], rows / seconds(job))
+    return rates
+
+
+def stream(X, window, batch_rows=256, rows_a_minute=50_000, embedded=True, scored=False, passes=1, **options):
+    """Send `X` through streamz in two partitions, from building the pipeline to its flush. Returns the models."""
+    source = streamz.Stream()
+    node = (source.rescale(2) if embedded else source).windowed_pca(min(COMPONENTS, X.shape[1] // 2), window, **options)
+    models = node.sink_to_list()
+    if scored:
+        node.scores.sink(len)
+    offsets = np.arange(len(X)) * (60_000_000 / rows_a_minute)
+    for lap in range(passes):
+        times = START + (offsets + lap * len(X) * 60_000_000 / rows_a_minute).astype(np.int64)
+        for turn, start in enumerate(range(0, len(X), batch_rows)):
+            source.emit(Batch(X[start : start + batch_rows], times[start : start + batch_rows], turn % 2))
+    node.flush()
+    return models
+
+
+@contextmanager
+def peak_growth():
+    """Yields a list whose one entry ends as the peak growth of this process's resident memory, in bytes."""
+    gc.collect()
+    process, finished, peak = psutil.Process(), threading.Event(), [0]
+    before = process.memory_info().rss
+
+    def watch():
+        while not finished.wait(0.01):
+            peak[0] = max(peak[0], process.memory_info().rss - before)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        finished.set()
+        watcher.join()
+
+
+def table(title: str, rates: dict[str, float], against: str, unit: str = "Rows a second") -> None:
+    print(f"\n### {title}\n\n| | {unit} | Ratio to {against} |\n| --- | ---: | ---: |")
+    for name, rate in rates.items():
+        print(f"| {name} | {rate:,.{0 if rate >= 100 else 2}f} | {rate / rates[against]:.2f} |", flush=True)
+    print()
+
+
+def verdict(what: str, measured: float, target: float) -> None:
+    print(f"- {what}: {measured:.3g}, target {target:g}: {'met' if measured >= target else 'MISSED'}", flush=True)
