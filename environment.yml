@@ -9,8 +9,10 @@ dependencies:
   - dask-core>=2026.8,<2028
   - distributed>=2026.8,<2028
   - fsspec>=2026.9,<2028
+  - numba>=0.61,<1
   - numpy>=2.2,<3
   - pandas>=2.2,<4
+  - psutil>=7,<8
   - pyarrow>=25,<30
   - pydantic>=2.10,<3
   - python-duckdb>=1.5,<3

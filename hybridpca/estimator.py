@@ -10,6 +10,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hybridpca.cluster.batch_fit import BatchFit
+from hybridpca.core.accuracy import first_budget, next_budget
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array, by_name
 from hybridpca.core.spec import PCASpec
@@ -17,14 +18,15 @@ from hybridpca.errors import InputError, SettingError
 
 
 class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """Exact PCA of NumPy arrays, data frames, sparse matrices, Dask arrays and Dask data frames.
+    """PCA of NumPy arrays, data frames, sparse matrices, Dask arrays and Dask data frames.
 
     Args:
         n_components: a count, a share of the variance such as 0.95, or None for all.
         standardize: divide each feature by its standard deviation.
         whiten: give each output column unit variance.
-        solver: "exact".
-        random_state: seeds the solver's starting columns. The model does not depend on it.
+        solver: "exact", or "sketch" for many rows of wide data.
+        accuracy: the share that a sketch must capture of the variance that the exact components would.
+        random_state: seeds a sketch. An exact model does not depend on it.
         precision: "float32" multiplies float64 input in float32: twice as fast, and right to about 1e-6.
         chunk_size: the most features along one side of a chunk of the covariance matrix.
 
@@ -46,6 +48,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         standardize: bool = False,
         whiten: bool = False,
         solver: str = "exact",
+        accuracy: float = 0.99,
         random_state: int | np.random.RandomState | None = None,
         precision: str = "auto",
         chunk_size: int | None = None,
@@ -54,6 +57,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self.standardize = standardize
         self.whiten = whiten
         self.solver = solver
+        self.accuracy = accuracy
         self.random_state = random_state
         self.precision = precision
         self.chunk_size = chunk_size
@@ -68,6 +72,8 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
                     f"n_components={self.n_components!r} needs at least {max(2, fit.spec.fixed_count or 0)} "
                     f"rows, but X has {fit.count}. Ask for fewer components, or give more rows."
                 )
+            while fit.budget and fit.model().accuracy < self.accuracy:
+                fit = self._start(X, least_rows=2, budget=next_budget(fit.spec, fit.budget, fit.model().accuracy))
             fit.model()
         except BaseException:
             self.__dict__ = before
@@ -153,14 +159,15 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             self.precision,
             self.chunk_size,
             seed=seed,
+            accuracy=self.accuracy,
         )
 
-    def _start(self, X: Any, least_rows: int) -> BatchFit:
+    def _start(self, X: Any, least_rows: int, budget: int | None = None) -> BatchFit:
         state = self.random_state
         seed = state or 0 if state is None or isinstance(state, Integral) else check_random_state(state).randint(2**31)
         spec = self._spec(int(seed))
         rows = self._checked(X, reset=True, least_rows=least_rows)
-        fit = BatchFit(spec, self.n_features_in_, self._names)
+        fit = BatchFit(spec, self.n_features_in_, self._names, budget or first_budget(spec))
         _add(fit, rows)
         return fit
 

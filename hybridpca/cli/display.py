@@ -40,4 +40,4 @@ def model_line(model: Model) -> str:
         f"Version {model.version}: {counted(model.n_components, 'component')} of "
         f"{counted(model.n_features, 'feature')} keep {model.explained_variance_ratio.sum():.1%} of the variance "
         f"of {counted(model.n_samples, 'row')}."
-    )
+    ) + (f" Its sketch has an estimated accuracy of {model.accuracy:.2%}." if model.accuracy < 1 else "")

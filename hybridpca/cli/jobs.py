@@ -65,7 +65,7 @@ def score(settings: ScoreSettings) -> None:
 
 
 def _spec(settings: FitSettings, steady: bool) -> PCASpec:
-    shared = {"standardize", "whiten", "solver", "precision", "chunk_size", "max_components"}
+    shared = {"standardize", "whiten", "solver", "accuracy", "seed", "precision", "chunk_size", "max_components"}
     return PCASpec(settings.components, steady=steady, **settings.model_dump(include=shared))
 
 

@@ -71,7 +71,11 @@ class FitSettings(Settings):
     )
     standardize: bool = _setting("Divide each feature by its standard deviation.", default=True)
     whiten: bool = _setting("Give each component unit variance.", default=False)
-    solver: Literal["exact"] = _setting("How the covariance is found.", "exact", default="exact")
+    solver: Literal["exact", "sketch"] = _setting(
+        "A sketch is far faster on many wide rows.", "exact|sketch", default="exact"
+    )
+    accuracy: float = _setting("What a sketch must capture of the exact components' variance.", "SHARE", default=0.99)
+    seed: int = _setting("Seeds a sketch.  [default: 0]", "N", default=0)
     precision: Literal["auto", "float32"] = _setting(
         "float32 multiplies float64 input in float32.", "auto|float32", default="auto"
     )

@@ -1,22 +1,27 @@
 """A fit over arrays that are handed in one by one, in memory or as Dask collections."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from hybridpca.cluster import blas_threads
+from hybridpca.cluster import blas_threads, memory
 from hybridpca.cluster.workers import LocalWorkers
+from hybridpca.core.factor import Factor, condense, join
 from hybridpca.core.model import Model
 from hybridpca.core.moments import Moments, merge
-from hybridpca.core.rows import Array, Names, require_finite, slabs, working_dtype
+from hybridpca.core.rows import Array, Names, block_rows, require_finite, slabs, working_dtype
+from hybridpca.core.sketch import Seed, absorb, fold, thin
+from hybridpca.core.solve import solve_whole
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import slab_rows, summarise
 from hybridpca.core.tiling import Tiling
 from hybridpca.errors import InputError
+
+Summary = TypeVar("Summary")
 
 # Below this many multiplications, starting threads costs more than it saves.
 _THREADED_WORK = 1e8
@@ -25,121 +30,156 @@ _THREADED_WORK = 1e8
 class BatchFit:
     """Small batches are gathered before they are summarised, and the solve waits until a model is asked for."""
 
-    def __init__(self, spec: PCASpec, width: int, names: Names | None) -> None:
+    def __init__(self, spec: PCASpec, width: int, names: Names | None, budget: int | None) -> None:
         spec.most_components(width)
         self.spec = spec
+        # How many rows a sketch may keep; None for exact moments.
+        self.budget = budget
         self.count = 0
         self._names = names
         self._tiling = Tiling(width, spec.chunk_size)
         # Moments, or for a Dask fit in several chunks, delayed moments that stay on the cluster.
         self._tiles: list[Any] | None = None
+        self._factor: Factor | None = None
         self._waiting: list[Array] = []
         self._waiting_rows = 0
         self._model: Model | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        tiles = self._tiles
-        if self._on_dask:
-            import dask
-
-            tiles = dask.compute(tiles)[0]
-        return {**self.__dict__, "_tiles": tiles}
+        return {
+            **self.__dict__,
+            "_tiles": [tile.compute() for tile in self._tiles or ()] if self._on_dask else self._tiles,
+        }
 
     def add_rows(self, rows: Any) -> None:
         """A NumPy array or CSR matrix. If it is refused, the fit is as before."""
         count = rows.shape[0]
         if isinstance(rows, np.ndarray) and count < slab_rows(self._tiling.width) // 2:
             require_finite(rows)
+            self._require_room(self.count + count)
+            self.count += count
             if count:
                 self._waiting.append(np.array(rows, working_dtype(rows.dtype)))
                 self._waiting_rows += count
             if self._waiting_rows >= slab_rows(self._tiling.width):
                 self._summarise_waiting()
         elif count:
-            self._summarise(rows)
-        self.count += count
+            self._require_room(self.count + count)
+            self._summarise(rows, self.count + count)
+            self.count += count
 
     def add_collection(self, array: Any) -> None:
         """A Dask array of whole rows, read once."""
+        from hybridpca.cluster import dask_input
+
         self._summarise_waiting()
-        self.count = self._reduce(array)
+        total = self.count + array.shape[0]
+        if not self._as_factor(total, np.nan_to_num(array.shape[0])):
+            self.count += self._reduce(array)
+        elif part := dask_input.fold_collection(array, self.budget, self.count, self.spec.precision, self._seed()):
+            self._absorb(part)
+            self.count += part.count
 
     def model(self) -> Model:
         if self._model is None or self._model.n_samples != self.count:
             self._summarise_waiting()
-            if self._tiles is None:
-                raise InputError("No rows have been seen, so there is no model. Fit some first.")
-            if self._on_dask:
-                from hybridpca.cluster.covariance import Runner, solve_tiles
-
-                model = solve_tiles(self._tiles, self._tiling, self.spec, self._model, Runner())
-            else:
-                model = LocalWorkers().solve(self._tiles, self._tiling, self.spec, self._model)
-            self._model = replace(model, feature_names=self._names)
+            self._model = replace(self._solve(), feature_names=self._names)
         return self._model
 
     @property
     def _on_dask(self) -> bool:
         return self._tiles is not None and not isinstance(self._tiles[0], Moments)
 
+    def _seed(self) -> Seed:
+        return self.spec.seed, self.count, self._waiting_rows
+
+    def _as_factor(self, total: float, new: float) -> bool:
+        """Whether `new` rows, which make `total`, are kept as rows."""
+        if self.budget and not total <= self.budget:
+            return True
+        return total < self._tiling.width or (
+            self.budget is not None and new <= memory.most_factor_rows(self._tiling.width)
+        )
+
+    def _require_room(self, rows: float) -> None:
+        memory.require_room(self._tiling, 0, memory.machine_room(), min(rows, self.budget or math.inf))
+
+    def _solve(self) -> Model:
+        if self._factor is not None:
+            self._factor = thin(self._factor, self.budget, (*self._seed(), 1))
+            if self._tiles is None and min(self.count, self._factor.n_rows) < self._tiling.width:
+                return solve_whole(self._factor, self.spec, self._model)
+            self._condense()
+        if self._tiles is None:
+            raise InputError("No rows have been seen, so there is no model. Fit some first.")
+        if not self._on_dask:
+            return LocalWorkers().solve(self._tiles, self._tiling, self.spec, self._model, 0)
+        from hybridpca.cluster.covariance import solve_tiles
+
+        return solve_tiles(self._tiles, self._tiling, self.spec, self._model, lambda lazy: lazy.compute())
+
     def _summarise_waiting(self) -> None:
         if self._waiting:
-            self._summarise(np.concatenate(self._waiting) if len(self._waiting) > 1 else self._waiting[0])
+            self._summarise(np.concatenate(self._waiting) if len(self._waiting) > 1 else self._waiting[0], self.count)
             self._waiting, self._waiting_rows = [], 0
 
-    def _summarise(self, rows: Any) -> None:
-        if self._on_dask:
+    def _summarise(self, rows: Any, total: int) -> None:
+        count, width = rows.shape
+        if self._as_factor(total, count):
+            every, seed = total / self.budget if self.budget else 0, self._seed()
+            # Blocks of a fixed size, so that the sketch does not depend on the number of threads.
+            spans = slabs(count, block_rows(width, working_dtype(rows.dtype)))
+            jobs = [partial(fold, rows[s], every, self.spec.precision, (*seed, s.start), s.start) for s in spans]
+            self._absorb(join(*_in_threads(jobs)))
+        elif self._on_dask:
             import dask.array as da
 
             self._reduce(da.from_array(rows, chunks=("auto", -1), name=False, asarray=False))
-            return
-        count, width = rows.shape
-        threads = min(blas_threads.current(), count // 256) if count * width**2 > _THREADED_WORK else 1
-        tiles = []
-        for index, tile in enumerate(self._tiling.tiles):
-            earlier = [] if self._tiles is None else [self._tiles[index]]
-            task = partial(summarise, tile=tile, precision=self.spec.precision)
-            tiles.append(merge(*earlier, *(_in_threads(task, rows, threads) if threads > 1 else [task(rows)])))
-        self._tiles = tiles
+        else:
+            # Threads that each run a whole summary beat one threaded BLAS: centring is then parallel too.
+            threads = max(1, min(blas_threads.current(), count // 256)) if count * width**2 > _THREADED_WORK else 1
+            shares = list(slabs(count, -(-count // threads)))
+            self._add_moments(
+                lambda tile: merge(
+                    *_in_threads([partial(summarise, rows[s], tile, self.spec.precision, s.start) for s in shares])
+                )
+            )
+
+    def _absorb(self, part: Factor) -> None:
+        self._factor = absorb(self._factor, part, self.budget, (*self._seed(), 0))
+        width = self._tiling.width
+        if self._factor.count >= width and self._factor.n_rows > max(memory.most_factor_rows(width), width):
+            self._condense()
+
+    def _condense(self) -> None:
+        assert self._factor is not None
+        self._add_moments(partial(condense, self._factor))
+        self._factor = None
+
+    def _add_moments(self, of_tile: Callable[[Any], Moments]) -> None:
+        combine: Callable[..., Any] = merge
+        if self._on_dask:
+            from hybridpca.cluster.dask_input import merge_lazily as combine
+        new = map(of_tile, self._tiling.tiles)
+        self._tiles = list(new) if self._tiles is None else list(map(combine, self._tiles, new))
 
     def _reduce(self, array: Any) -> int:
-        """Add a Dask array, and return the number of rows in all."""
-        import dask
+        """Add a Dask array to the moments, and return its number of rows."""
+        from hybridpca.cluster import dask_input
 
-        from hybridpca.cluster.dask_input import summarise_collection
-
-        tiles = summarise_collection(array, self._tiling, self.spec.precision, self._tiles)
-        with _cores_shared_by_tasks(array):
-            if len(tiles) == 1:
-                tiles = list(dask.compute(*tiles))
-                count = _count(tiles[0])
-            else:
-                tiles = list(dask.persist(*tiles))
-                count = max(dask.compute(*map(dask.delayed(_count), tiles)))
+        client = dask_input.current_client(array)
+        room = (client and dask_input.cluster_room(client)) or memory.machine_room()
+        memory.require_room(self._tiling, 0, room)
+        homes = sorted(client.nthreads()) if memory.needs(self._tiling, 0, room).spread else []
+        before = self.count - self._waiting_rows - (self._factor.count if self._factor else 0)
+        tiles, count = dask_input.summarise_collection(array, self._tiling, self.spec.precision, self._tiles, homes)
         self._tiles = tiles if count else None
-        return count
+        return count - before
 
 
-def _count(moments: Moments | None) -> int:
-    return 0 if moments is None else moments.count
-
-
-def _in_threads(task: Any, rows: Any, threads: int) -> list[Moments]:
-    """Threads that each run a whole summary beat one threaded BLAS: centring is then parallel too."""
-    shares = list(slabs(rows.shape[0], -(-rows.shape[0] // threads)))
+def _in_threads(jobs: Sequence[Callable[[], Summary]]) -> list[Summary]:
+    threads = min(len(jobs), blas_threads.current())
+    if threads == 1:
+        return [job() for job in jobs]
     with blas_threads.shared_among(threads) as pool:
-        return list(pool.map(lambda share: task(rows[share], first_row=share.start), shares))
-
-
-@contextmanager
-def _cores_shared_by_tasks(array: Any) -> Iterator[None]:
-    """On Dask's threaded scheduler, unless the user has sized it."""
-    import dask.base
-    import dask.threaded
-
-    with ExitStack() as stack:
-        on_threads = dask.base.get_scheduler(collections=[array]) is dask.threaded.get
-        if on_threads and not (dask.config.get("pool", None) or dask.config.get("num_workers", None)):
-            size = min(array.npartitions, dask.system.CPU_COUNT)
-            stack.enter_context(dask.config.set(pool=stack.enter_context(blas_threads.shared_among(size))))
-        yield
+        return list(pool.map(lambda job: job(), jobs))

@@ -1,37 +1,28 @@
-"""Covariance as a Dask array, and the solve on that array."""
+"""The scatter matrix as a Dask array, and the solve on that array."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 from uuid import uuid4
 
 import dask
 import dask.array as da
 import numpy as np
 
+from hybridpca.core.covariance import DenseCovariance, Problem, weighted_squares
 from hybridpca.core.eigensolver import Operator
 from hybridpca.core.model import Model
-from hybridpca.core.moments import Marginals, Moments
+from hybridpca.core.moments import Marginals, Moments, joined_marginals
 from hybridpca.core.rows import Array
-from hybridpca.core.solve import Covariance, solve, weighted_squares
+from hybridpca.core.solve import solve
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.tiling import Tiling
 
+# Runs a Dask collection and returns its value.
+Compute: TypeAlias = Callable[[Any], Any]
+
 # If iteration does not converge, a matrix up to this width (512 MiB) is gathered for LAPACK.
 _MOST_GATHERED_WIDTH = 8192
-
-
-class Runner:
-    """Runs Dask collections, by default on whichever scheduler is current."""
-
-    def __init__(self, **options: Any) -> None:
-        self._options = options
-
-    def compute(self, collection: Any) -> Any:
-        return dask.compute(collection, **self._options)[0]
-
-    def persist(self, collection: Any) -> Any:
-        return dask.persist(collection, **self._options)[0]
 
 
 def opaque(value: object) -> Any:
@@ -39,66 +30,80 @@ def opaque(value: object) -> Any:
     return dask.delayed(value, name=f"value-{uuid4().hex}", traverse=False)
 
 
-def covariance_array(tiles: Sequence[Any], tiling: Tiling) -> Any:
-    """The (features, features) Dask array of moments given tile by tile, as futures or delayed values."""
+def scatter_array(tiles: Sequence[Any], tiling: Tiling) -> Any:
+    """The (features, features) Dask array of moments given tile by tile, as futures or delayed values.
+
+    It is the covariance times the rows less one: unscaled, most chunks are views of the tiles and take no memory.
+    """
     sizes = [span.stop - span.start for span in tiling.spans]
     chunks: dict[tuple[int, int], Any] = {}
     for (down, across), tile in zip(tiling.positions, tiles, strict=True):
-        chunk = da.from_delayed(dask.delayed(Moments.covariance)(tile), (sizes[down], sizes[across]), np.float64)
+        chunk = da.from_delayed(dask.delayed(Moments.matrix)(tile), (sizes[down], sizes[across]), np.float64)
         chunks[across, down] = chunk.T
         chunks[down, across] = chunk
     spans = range(len(sizes))
     return chunks[0, 0] if len(tiles) == 1 else da.block([[chunks[i, j] for j in spans] for i in spans])
 
 
-def solve_tiles(tiles: Sequence[Any], tiling: Tiling, spec: PCASpec, previous: Model | None, runner: Runner) -> Model:
+def solve_tiles(tiles: Sequence[Any], tiling: Tiling, spec: PCASpec, previous: Model | None, compute: Compute) -> Model:
     """With one chunk the whole solve is one task. With several, the workers multiply and the caller iterates."""
     tiles = [opaque(tile) if isinstance(tile, Moments) else tile for tile in tiles]
-    matrix = covariance_array(tiles, tiling)
+    scatter = scatter_array(tiles, tiling)
     diagonal = [tile for tile, (down, across) in zip(tiles, tiling.positions, strict=True) if down == across]
-    marginals = dask.delayed(_joined_marginals)(*(dask.delayed(Moments.marginals)(tile) for tile in diagonal))
-    if len(tiles) == 1:
-        task = dask.delayed(partial(_solve_chunk, spec=spec, previous=previous), name=f"solve-{uuid4().hex}")
-        model: Model = runner.compute(task(marginals, matrix.to_delayed()[0, 0]))
-        return model
-
-    matrix = runner.persist(matrix)
-    gather = partial(runner.compute, matrix) if tiling.width <= _MOST_GATHERED_WIDTH else None
-    operator = Operator(tiling.width, partial(_multiply, runner, matrix), gather, in_memory=False)
-    covariance = Covariance(runner.compute(marginals), operator, partial(_weighted_squares, runner, matrix))
-    return solve(covariance, spec, previous)
+    if len(tiles) > 1:
+        marginals = dask.delayed(joined_marginals)(*map(dask.delayed(Moments.marginals), diagonal))
+        return solve(_ChunkedCovariance(compute(marginals), scatter, tiling, compute), spec, previous)
+    task = dask.delayed(partial(_solve_chunk, spec=spec, previous=previous), name=f"solve-{uuid4().hex}")
+    model: Model = compute(task(tiles[0], scatter.to_delayed(optimize_graph=False)[0, 0]))
+    return model
 
 
-def _joined_marginals(*parts: Marginals) -> Marginals:
-    mean, variance = (np.concatenate([getattr(part, name) for part in parts]) for name in ("mean", "variance"))
-    return Marginals(parts[0].n_rows, mean, variance, max(part.epsilon for part in parts))
+def _solve_chunk(moments: Moments, chunk: Array, spec: PCASpec, previous: Model | None) -> Model:
+    return solve(DenseCovariance(moments.marginals(), chunk), spec, previous)
 
 
-def _solve_chunk(marginals: Marginals, chunk: Array, spec: PCASpec, previous: Model | None) -> Model:
-    return solve(Covariance.in_memory(marginals, chunk), spec, previous)
+class _ChunkedCovariance:
+    """Each chunk of the lower triangle is visited where it lies, and serves for its mirror image too."""
+
+    def __init__(self, marginals: Marginals, scatter: Any, tiling: Tiling, compute: Compute) -> None:
+        self.marginals = marginals
+        self._scatter = scatter
+        self._tiling = tiling
+        self._compute = compute
+        chunks = scatter.to_delayed()
+        self._chunks = [chunks[position] for position in tiling.positions]
+
+    def weighted(self, weights: Array, most_components: int) -> Problem:
+        weights = weights / np.sqrt(self.marginals.degrees)
+        column, width = weights[:, None], len(weights)
+
+        def gather() -> Array:
+            return np.asarray(column * self._compute(self._scatter) * weights)
+
+        def multiply(block: Array) -> Array:
+            return np.asarray(column * self._multiply(column * block))
+
+        squares = zip(self._tiling.tiles, self._each_chunk(weighted_squares, weights), strict=True)
+        operator = Operator(width, multiply, gather if width <= _MOST_GATHERED_WIDTH else None, in_memory=False)
+        return Problem(operator, sum(value * (1 if tile.symmetric else 2) for tile, value in squares))
+
+    def _multiply(self, block: Array) -> Array:
+        product = np.zeros_like(block)
+        for tile, (down, across) in zip(self._tiling.tiles, self._each_chunk(_both_ways, block), strict=True):
+            product[tile.down] += down
+            if not tile.symmetric:
+                product[tile.across] += across
+        return product
+
+    def _each_chunk(self, task: Callable[[Array, Array, Array], Any], by_feature: Array) -> list[Any]:
+        """`task` of each chunk and the parts of `by_feature` down it and across it."""
+        parts = [opaque(by_feature[span]) for span in self._tiling.spans]
+        tasks = [
+            dask.delayed(task)(chunk, parts[down], parts[across])
+            for chunk, (down, across) in zip(self._chunks, self._tiling.positions, strict=True)
+        ]
+        return list(self._compute(dask.delayed(list)(tasks)))
 
 
-def _multiply(runner: Runner, matrix: Any, block: Array) -> Array:
-    columns = da.from_array(block, chunks=(matrix.chunks[1], -1), name=f"block-{uuid4().hex}")
-    return np.asarray(runner.compute(matrix @ columns))
-
-
-def _weighted_squares(runner: Runner, matrix: Any, weights: Array) -> float:
-    spread = da.from_array(weights, chunks=matrix.chunks[:1], name=f"weights-{uuid4().hex}")
-    by_chunk = da.blockwise(
-        _chunk_squares,
-        "ij",
-        matrix,
-        "ij",
-        spread,
-        "i",
-        spread,
-        "j",
-        dtype=float,
-        adjust_chunks={"i": 1, "j": 1},
-    )
-    return float(runner.compute(by_chunk.sum()))
-
-
-def _chunk_squares(chunk: Array, down: Array, across: Array) -> Array:
-    return np.array([[weighted_squares(chunk, down, across)]])
+def _both_ways(chunk: Array, down: Array, across: Array) -> tuple[Array, Array | None]:
+    return chunk @ across, None if down is across else chunk.T @ down

@@ -1,19 +1,30 @@
 """Dask arrays and data frames as input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import dask
+import dask.base
+import dask.threaded
 import numpy as np
+from dask.system import CPU_COUNT
 
+from hybridpca.cluster import blas_threads
 from hybridpca.cluster.covariance import opaque
+from hybridpca.cluster.memory import Room
+from hybridpca.core.factor import Factor, join
 from hybridpca.core.moments import Moments, merge
 from hybridpca.core.rows import Array, as_rows, working_dtype
-from hybridpca.core.summarise import summarise
+from hybridpca.core.sketch import Seed, fold
+from hybridpca.core.summarise import accumulate
 from hybridpca.core.tiling import Tile, Tiling
 from hybridpca.errors import InputError
 
 _FAN_IN = 4
+# With this many tiles there is enough to do at once without a tree, whose partial sums would fill the memory.
+_TILES_FOR_CHAINS = 6
 
 
 def whole_rows(collection: Any) -> Any:
@@ -27,31 +38,99 @@ def whole_rows(collection: Any) -> Any:
     return array if array.numblocks[1] == 1 else array.rechunk({1: -1})
 
 
-def summarise_collection(array: Any, tiling: Tiling, precision: str, earlier: Sequence[Any] | None) -> list[Any]:
-    """Delayed moments for each tile, or None without rows. Computed together, they read each chunk once."""
-    chunks = array.to_delayed().ravel()
-    tiles = []
-    for index, tile in enumerate(tiling.tiles):
-        level = [dask.delayed(_summarise_chunk)(chunk, opaque(tile), precision) for chunk in chunks]
-        if earlier is not None:
-            level.append(opaque(earlier[index]) if isinstance(earlier[index], Moments) else earlier[index])
-        while len(level) > 1:
-            level = [dask.delayed(_merge_some)(*level[at : at + _FAN_IN]) for at in range(0, len(level), _FAN_IN)]
-        tiles.append(level[0])
-    return tiles
-
-
 def map_rows(array: Any, function: Callable[[Any], Array], width: int) -> Any:
     """Lazily apply a function from (rows, any) to (rows, width)."""
     meta = np.empty((0, 0), working_dtype(array.dtype))
     return array.map_blocks(function, chunks=(array.chunks[0], (width,)), meta=meta)
 
 
-def _summarise_chunk(chunk: Any, tile: Tile, precision: str) -> Moments | None:
-    rows = as_rows(chunk)
-    return summarise(rows, tile, precision) if rows.shape[0] else None
+def current_client(array: Any) -> Any:
+    """The distributed client that would compute `array`, if any."""
+    return getattr(dask.base.get_scheduler(collections=[array]), "__self__", None)
 
 
-def _merge_some(*parts: Moments | None) -> Moments | None:
+def cluster_room(client: Any) -> Room | None:
+    limits = [worker["memory_limit"] for worker in client.scheduler_info(n_workers=-1)["workers"].values()]
+    return Room(len(limits), min(limits)) if limits and all(limits) else None
+
+
+def fold_collection(array: Any, budget: int | None, earlier_rows: int, precision: str, seed: Seed) -> Factor | None:
+    """The factor of a Dask array, folded to about `budget` rows, or None without rows."""
+    chunks = array.to_delayed().ravel()
+    task = partial(_fold_chunk, rows=array.shape[0], chunks=len(chunks), earlier=earlier_rows, budget=budget)
+    level = [dask.delayed(task)(chunk, precision, (*seed, index)) for index, chunk in enumerate(chunks)]
+    with _cores_shared_by_tasks(array):
+        factor: Factor | None = _tree(join, level).compute()
+    return factor
+
+
+def summarise_collection(
+    array: Any, tiling: Tiling, precision: str, earlier: Sequence[Any] | None, homes: Sequence[str]
+) -> tuple[list[Any], int]:
+    """Moments for each tile, and their count, reading each chunk once. Several tiles stay where they are made.
+
+    With `homes`, the tiles are dealt to those workers.
+    """
+    chunks = array.to_delayed().ravel()
+    tiles = []
+    for index, tile in enumerate(tiling.tiles):
+        total = None if earlier is None else earlier[index]
+        total = opaque(total) if isinstance(total, Moments) else total
+        add = dask.delayed(partial(_add_chunk, tile=tile, precision=precision), name="summarise")
+        if homes or len(tiling.tiles) >= _TILES_FOR_CHAINS:
+            with dask.annotate(**{"workers": [homes[index % len(homes)]]} if homes else {}):
+                for chunk in chunks:
+                    total = add(total, chunk)
+        else:
+            total = _tree(merge, [*(add(None, chunk) for chunk in chunks), total])
+        tiles.append(total)
+    with _cores_shared_by_tasks(array):
+        if len(tiles) == 1:
+            return [moments := tiles[0].compute()], _count(moments)
+        tiles = list(dask.persist(*tiles, optimize_graph=False))
+        return tiles, max(dask.compute(*map(dask.delayed(_count), tiles)))
+
+
+def merge_lazily(earlier: Any, moments: Moments) -> Any:
+    return dask.delayed(merge)(earlier, opaque(moments)).persist()
+
+
+def _tree(combine: Callable[..., Any], level: list[Any]) -> Any:
+    task = dask.delayed(partial(_combine_present, combine), name=combine.__name__)
+    while len(level) > 1:
+        level = [task(*level[at : at + _FAN_IN]) for at in range(0, len(level), _FAN_IN)]
+    return level[0]
+
+
+def _combine_present(combine: Callable[..., Any], *parts: Any) -> Any:
     present = [part for part in parts if part is not None]
-    return merge(*present) if present else None
+    return combine(*present) if present else None
+
+
+def _add_chunk(earlier: Moments | None, chunk: Any, tile: Tile, precision: str) -> Moments | None:
+    rows = as_rows(chunk)
+    return accumulate(earlier, rows, tile, precision) if rows.shape[0] else earlier
+
+
+def _fold_chunk(
+    chunk: Any, precision: str, seed: Seed, rows: float, chunks: int, earlier: int, budget: int | None
+) -> Factor | None:
+    values = as_rows(chunk)
+    # Where the length is unknown, each chunk gets an even part of the budget.
+    total = earlier + (values.shape[0] * chunks if np.isnan(rows) else rows)
+    return fold(values, total / budget if budget else 0, precision, seed) if values.shape[0] else None
+
+
+def _count(moments: Moments | None) -> int:
+    return 0 if moments is None else moments.count
+
+
+@contextmanager
+def _cores_shared_by_tasks(array: Any) -> Iterator[None]:
+    """On Dask's threaded scheduler, unless the user has sized it."""
+    with ExitStack() as stack:
+        on_threads = dask.base.get_scheduler(collections=[array]) is dask.threaded.get
+        if on_threads and not (dask.config.get("pool", None) or dask.config.get("num_workers", None)):
+            pool = stack.enter_context(blas_threads.shared_among(min(array.npartitions, CPU_COUNT)))
+            stack.enter_context(dask.config.set(pool=pool))
+        yield

@@ -8,14 +8,16 @@ from uuid import uuid4
 
 from dask.system import CPU_COUNT
 from dask.utils import funcname
-from distributed import Client, Future, futures_of
+from distributed import Client, Future
 from distributed.client import FutureCancelledError
 from distributed.comm import get_address_host
 from distributed.scheduler import KilledWorker
 
 from hybridpca.cluster import blas_threads
-from hybridpca.cluster.covariance import Runner, solve_tiles
+from hybridpca.cluster.covariance import solve_tiles
+from hybridpca.cluster.dask_input import cluster_room
 from hybridpca.cluster.embedded import embedded_cluster
+from hybridpca.cluster.memory import machine_room
 from hybridpca.cluster.workers import ClusterSpec, Ref
 from hybridpca.core.model import Model
 from hybridpca.core.spec import PCASpec
@@ -36,12 +38,12 @@ class DaskWorkers:
     def __init__(self, spec: ClusterSpec) -> None:
         self._job = uuid4().hex
         self._serial = count()
-        self._solves = count()
         self._closed = False
         with ExitStack() as stack:
             self.client = _connect(spec, stack)
             self.addresses = sorted(_worker_threads(self.client), key=lambda a: (get_address_host(a), a))
             self.hosts = [get_address_host(address) for address in self.addresses]
+            self.room = cluster_room(self.client) or machine_room(len(self.hosts))
             stack.callback(self._release_cores)
             self._share_cores(whole_host=spec.client is None and spec.scheduler is None)
             self._cleanup = stack.pop_all()
@@ -76,10 +78,12 @@ class DaskWorkers:
         self.wait(ref)
         return self._result(ref)
 
-    def solve(self, tiles: Sequence[Ref], tiling: Tiling, spec: PCASpec, previous: Model | None) -> Model:
-        # Rows are dealt evenly, so solves take turns too. Several chunks go wherever their tiles are.
-        turn = self.addresses[next(self._solves) % len(self.addresses)]
-        return solve_tiles(tiles, tiling, spec, previous, _WatchedRunner(self, [turn] if len(tiles) == 1 else None))
+    def solve(self, tiles: Sequence[Ref], tiling: Tiling, spec: PCASpec, previous: Model | None, worker: int) -> Model:
+        # Several chunks are multiplied wherever their tiles are.
+        place = [self.addresses[worker]] if len(tiles) == 1 else None
+        return solve_tiles(
+            tiles, tiling, spec, previous, lambda lazy: self.fetch(self.client.compute(lazy, workers=place, priority=1))
+        )
 
     def close(self) -> None:
         self._closed = True
@@ -109,21 +113,6 @@ class DaskWorkers:
         if self.client.status == "running":
             with suppress(OSError):
                 self.client.run(blas_threads.release, self._job, on_error="ignore")
-
-
-class _WatchedRunner(Runner):
-    def __init__(self, workers: DaskWorkers, addresses: list[str] | None) -> None:
-        self._workers = workers
-        self._placement = {"workers": addresses, "priority": 1}
-
-    def compute(self, collection: Any) -> Any:
-        return self._workers.fetch(self._workers.client.compute(collection, **self._placement))
-
-    def persist(self, collection: Any) -> Any:
-        persisted = self._workers.client.persist(collection, **self._placement)
-        for future in futures_of(persisted):
-            self._workers.wait(future)
-        return persisted
 
 
 def _connect(spec: ClusterSpec, stack: ExitStack) -> Client:

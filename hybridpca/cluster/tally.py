@@ -1,70 +1,178 @@
 """Moments that build up on the workers, and how they come together."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from itertools import count as counter
 from typing import NamedTuple, TypeAlias
 
+from hybridpca.cluster import memory
 from hybridpca.cluster.workers import Ref, Workers
+from hybridpca.core.accuracy import first_budget
+from hybridpca.core.factor import Factor, condense, join
+from hybridpca.core.model import Model
 from hybridpca.core.moments import Moments, merge
 from hybridpca.core.rows import Array
+from hybridpca.core.sketch import Seed, absorb, fold, thin
+from hybridpca.core.solve import solve_whole
+from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import accumulate
 from hybridpca.core.tiling import Tile, Tiling
 
 Selection: TypeAlias = slice | Array
 
+# Up to this width a d x d matrix costs less than keeping rows would.
+_ALWAYS_DENSE_WIDTH = 64
+
 
 class Placed(NamedTuple):
-    """One set of moments, tile by tile, and the worker that holds it."""
+    """One summary and the worker that holds it: moments tile by tile or, if `thin`, a single factor."""
 
     worker: int
-    tiles: list[Ref]
+    parts: list[Ref]
+    thin: bool = False
 
 
-@dataclass(frozen=True)
 class Site:
-    """Where and how a job summarises."""
+    """Where and how a job summarises. It refuses a job that its workers cannot hold."""
 
-    workers: Workers
-    groups: list[list[int]]
-    tiling: Tiling
-    precision: str
+    def __init__(
+        self, workers: Workers, groups: list[list[int]], width: int, spec: PCASpec, panes: int, rows: float = math.inf
+    ) -> None:
+        """`panes` make a window (0 for a batch fit), which is expected to hold at most `rows` rows."""
+        self.workers = workers
+        self.groups = groups
+        self.spec = spec
+        self.tiling = Tiling(width, spec.chunk_size)
+        # How many rows a sketch may keep; None for exact moments.
+        self.budget = first_budget(spec)
+        self.panes = panes
+        self.spread = memory.needs(self.tiling, panes, workers.room).spread
+        self.thin_rows = memory.thin_rows(width, self.spread) if width > _ALWAYS_DENSE_WIDTH else 0
+        self.most_factor_rows = max(memory.most_factor_rows(width), self.thin_rows)
+        self._serial = counter()
+        self._turn = counter()
+        self.require_room(min(rows, (self.budget or math.inf) * max(panes, 1)))
 
-    def merge(self, parts: Sequence[Placed]) -> Placed:
-        """Merge on the first part's worker."""
-        if len(parts) == 1:
-            return parts[0]
-        home = parts[0].worker
-        by_tile = zip(*(part.tiles for part in parts), strict=True)
-        return Placed(home, [self.workers.submit(merge, *tiles, worker=home) for tiles in by_tile])
+    def require_room(self, rows: float = math.inf) -> None:
+        memory.require_room(self.tiling, self.panes, self.workers.room, rows)
+
+    def seed(self) -> Seed:
+        """A new one each time. Jobs ask in an order that follows from their input alone."""
+        return self.spec.seed, next(self._serial)
+
+    def homes(self, worker: int) -> list[int]:
+        """Where each tile of `worker`'s moments lives."""
+        count = len(self.workers.hosts)
+        return [index % count if self.spread else worker for index in range(len(self.tiling.tiles))]
+
+    def merge(self, summaries: Sequence[Placed]) -> Placed:
+        """Merge where the first one is."""
+        first = summaries[0]
+        if len(summaries) == 1:
+            return first
+        task, homes = (join, [first.worker]) if first.thin else (merge, self.homes(first.worker))
+        by_tile = zip(homes, *(summary.parts for summary in summaries), strict=True)
+        return first._replace(parts=[self.workers.submit(task, *parts, worker=home) for home, *parts in by_tile])
+
+    def gather(self, tallies: Sequence["Tally"], dense: bool = False) -> list[Placed]:
+        """Summaries of one kind, ready to merge: rows if together they are few, and otherwise moments."""
+        few = not dense and sum(tally.factor_rows for tally in tallies) < self.thin_rows
+        return [tally.as_factor() if few else tally.as_moments() for tally in tallies]
+
+    def solve(self, summary: Placed, previous: Model | None) -> Model:
+        # Rows are dealt evenly, so solves take turns too.
+        worker = next(self._turn) % len(self.workers.hosts)
+        if not summary.thin:
+            return self.workers.solve(summary.parts, self.tiling, self.spec, previous, worker)
+        start = self.workers.put(previous, summary.worker) if previous else None
+        task = self.workers.submit(solve_whole, summary.parts[0], self.spec, start, worker=summary.worker)
+        model: Model = self.workers.fetch(task)
+        return model
 
 
 class Tally:
-    """The moments of a growing set of rows. Each worker keeps its own until they are needed together."""
+    """The summary of a growing set of rows.
 
-    def __init__(self, site: Site) -> None:
+    Each worker keeps its own moments until they are needed together. Rows that are too few for a d x d matrix, and
+    the rows of a sketch, go into one factor in the order of their blocks, whatever the number of workers.
+    """
+
+    def __init__(self, site: Site, expected_rows: float = 0) -> None:
         self._site = site
-        self._parts: dict[int, Placed] = {}
+        self._expected_rows = expected_rows
+        self._moments: dict[int, Placed] = {}
+        self._factor: Placed | None = None
+        self._rows = 0.0
         self.count = 0
+
+    @property
+    def factor_rows(self) -> float:
+        """About how many rows the tally has as a factor; infinity once it has moments."""
+        return math.inf if self._moments else min(self._rows, self._budget or math.inf)
+
+    @property
+    def _budget(self) -> int | None:
+        """The rows to thin a sketch to. A budget too large to hold is met by condensing as it goes."""
+        budget = self._site.budget
+        return budget if budget and budget <= self._site.most_factor_rows else None
 
     def add(self, worker: int, block: Ref, selection: Selection, count: int) -> list[Ref]:
         """Add `count` selected rows of a block that `worker` holds. Returns the tasks."""
-        site = self._site
-        earlier = self._parts[worker].tiles if worker in self._parts else [None] * len(site.tiling.tiles)
-        tiles = [
-            site.workers.submit(summarise_block, moments, block, selection, tile, site.precision, worker=worker)
-            for moments, tile in zip(earlier, site.tiling.tiles, strict=True)
-        ]
-        self._parts[worker] = Placed(worker, tiles)
+        site, submit = self._site, self._site.workers.submit
         self.count += count
-        return tiles
+        every = max(self.count, self._expected_rows) / site.budget if site.budget else 0
+        if self._budget is None and every <= 1 and self.count >= site.thin_rows:
+            return self._add_moments(worker, summarise_block, block, selection, site.spec.precision)
+        part = submit(fold_block, block, selection, every, site.spec.precision, site.seed(), worker=worker)
+        home, earlier = (self._factor.worker, self._factor.parts[0]) if self._factor else (worker, None)
+        self._factor = Placed(home, [submit(absorb, earlier, part, self._budget, site.seed(), worker=home)], True)
+        self._rows += count / max(every, 1)
+        return self._condense() if self._budget is None and self._rows > site.most_factor_rows else self._factor.parts
 
-    def gather(self) -> Placed:
+    def as_factor(self) -> Placed:
+        assert self._factor is not None
+        if self._budget and self._rows > self._budget:
+            home, (factor,), _ = self._factor
+            thinned = self._site.workers.submit(thin, factor, self._budget, self._site.seed(), worker=home)
+            self._factor, self._rows = Placed(home, [thinned], True), self._budget
+        return self._factor
+
+    def as_moments(self) -> Placed:
         """Merge within each group, then across groups, so that a group sends out one matrix."""
-        members = ([self._parts[w] for w in group if w in self._parts] for group in self._site.groups)
+        if self._factor is not None:
+            self._condense()
+        members = ([self._moments[w] for w in group if w in self._moments] for group in self._site.groups)
         whole = self._site.merge([self._site.merge(parts) for parts in members if parts])
-        self._parts = {whole.worker: whole}
+        self._moments = {whole.worker: whole}
         return whole
 
+    def _condense(self) -> list[Ref]:
+        home, (factor,), _ = self.as_factor()
+        self._factor, self._rows = None, 0
+        return self._add_moments(home, condense_onto, factor)
 
-def summarise_block(earlier: Moments | None, rows: Array, selection: Selection, tile: Tile, precision: str) -> Moments:
+    def _add_moments(self, worker: int, task: Callable[..., Moments], *args: object) -> list[Ref]:
+        site, worker = self._site, 0 if self._site.spread else worker
+        if not self._moments:
+            site.require_room()
+        homes = site.homes(worker)
+        earlier = self._moments[worker].parts if worker in self._moments else [None] * len(homes)
+        parts = [
+            site.workers.submit(task, moments, tile, *args, worker=home)
+            for moments, tile, home in zip(earlier, site.tiling.tiles, homes, strict=True)
+        ]
+        self._moments[worker] = Placed(worker, parts)
+        return parts
+
+
+def summarise_block(earlier: Moments | None, tile: Tile, rows: Array, selection: Selection, precision: str) -> Moments:
     return accumulate(earlier, rows[selection], tile, precision)
+
+
+def fold_block(rows: Array, selection: Selection, every: float, precision: str, seed: Seed) -> Factor:
+    return fold(rows[selection], every, precision, seed)
+
+
+def condense_onto(earlier: Moments | None, tile: Tile, factor: Factor) -> Moments:
+    moments = condense(factor, tile)
+    return moments if earlier is None else merge(earlier, moments)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
+from hybridpca.cluster.memory import Room, machine_room
 from hybridpca.core.model import Model
-from hybridpca.core.solve import Covariance, solve
+from hybridpca.core.solve import solve_whole
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.tiling import Tiling
 from hybridpca.errors import SettingError, require_count
@@ -16,6 +17,7 @@ Ref: TypeAlias = Any
 
 class Workers(Protocol):
     hosts: list[str]  # one entry for each worker
+    room: Room
     inline: bool  # whether tasks run during `submit`
 
     def put(self, value: object, worker: int) -> Ref: ...
@@ -28,8 +30,8 @@ class Workers(Protocol):
 
     def fetch(self, ref: Ref) -> Any: ...
 
-    def solve(self, tiles: Sequence[Ref], tiling: Tiling, spec: PCASpec, previous: Model | None) -> Model:
-        """The model of one set of moments, given tile by tile."""
+    def solve(self, tiles: Sequence[Ref], tiling: Tiling, spec: PCASpec, previous: Model | None, worker: int) -> Model:
+        """The model of one set of moments, given tile by tile. A single tile is solved on `worker`."""
 
     def close(self) -> None: ...
 
@@ -39,6 +41,7 @@ class LocalWorkers:
 
     def __init__(self) -> None:
         self.hosts = ["local"]
+        self.room = machine_room()
 
     def put(self, value: object, worker: int) -> Ref:
         return value
@@ -52,12 +55,12 @@ class LocalWorkers:
     def fetch(self, ref: Ref) -> Any:
         return ref
 
-    def solve(self, tiles: Sequence[Ref], tiling: Tiling, spec: PCASpec, previous: Model | None) -> Model:
+    def solve(self, tiles: Sequence[Ref], tiling: Tiling, spec: PCASpec, previous: Model | None, worker: int) -> Model:
         if len(tiles) == 1:
-            return solve(Covariance.in_memory(tiles[0].marginals(), tiles[0].covariance()), spec, previous)
-        from hybridpca.cluster.covariance import Runner, solve_tiles
+            return solve_whole(tiles[0], spec, previous)
+        from hybridpca.cluster.covariance import solve_tiles
 
-        return solve_tiles(tiles, tiling, spec, previous, Runner(scheduler="synchronous"))
+        return solve_tiles(tiles, tiling, spec, previous, lambda lazy: lazy.compute(scheduler="synchronous"))
 
     def close(self) -> None:
         pass

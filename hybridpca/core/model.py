@@ -38,6 +38,7 @@ class Model:
         scale: (features,) divisors; ones unless the model standardises.
         components: (components, features), orthonormal, in scaled units.
         explained_variance: (components,), largest first. Zero where there is only rounding noise.
+        accuracy: for a sketch, the estimated share that it captures of what the exact components would.
         version: its number in a store or a stream; 0 if it has none.
         window_start, window_end: the half-open window that it was fitted on; None for a batch fit.
         refreshed_at: for a refresh between window ends, the time or row number up to which it has seen rows.
@@ -51,6 +52,7 @@ class Model:
     n_samples: int
     limits: Limits
     convergence: Convergence
+    accuracy: float = 1.0
     whiten: bool = False
     feature_names: Names | None = None
     version: int = 0

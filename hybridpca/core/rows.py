@@ -12,6 +12,9 @@ from hybridpca.errors import InputError
 Array: TypeAlias = NDArray[Any]
 Names: TypeAlias = tuple[str, ...]
 
+BLOCK_BYTES = 64 << 20
+_BLOCK_ROWS = (1024, 1 << 17)
+
 
 def is_sparse(rows: Any) -> bool:
     return hasattr(rows, "tocsr")
@@ -25,6 +28,11 @@ def working_dtype(dtype: Any) -> np.dtype[Any]:
     """The type in which rows of `dtype` are multiplied."""
     kind = np.dtype(dtype)
     return np.dtype(np.float32 if kind.kind == "f" and kind.itemsize <= 4 else np.float64)
+
+
+def block_rows(width: int, dtype: np.dtype[Any]) -> int:
+    """Rows for one task: enough that scheduling it costs little."""
+    return min(max(BLOCK_BYTES // (width * dtype.itemsize), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
 
 
 def slabs(count: int, size: int) -> Iterator[slice]:

@@ -1,76 +1,69 @@
-"""Moments to a model."""
+"""A covariance to a model."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from hybridpca.core import dimensions
-from hybridpca.core.eigensolver import Eigenpairs, Multiply, Operator, leading_eigenpairs, prefers_lapack
-from hybridpca.core.limits import gaussian_limits
+from hybridpca.core.accuracy import estimated_accuracy
+from hybridpca.core.covariance import Covariance, DenseCovariance, FactorCovariance, Problem
+from hybridpca.core.eigensolver import Eigenpairs, leading_eigenpairs, prefers_lapack
+from hybridpca.core.factor import Factor
+from hybridpca.core.limits import Residual, gaussian_limits
 from hybridpca.core.model import Convergence, Model
-from hybridpca.core.moments import Marginals
-from hybridpca.core.rows import Array, slabs
+from hybridpca.core.moments import Marginals, Moments
+from hybridpca.core.rows import Array
 from hybridpca.core.spec import PCASpec
 
 log = logging.getLogger(__name__)
 
 _EPSILON = float(np.finfo(np.float64).eps)
 _FIRST_GUESS = 16
-_BAND_ROWS = 16
 
 
-@dataclass(frozen=True)
-class Covariance:
-    """A covariance matrix, wherever it is stored."""
-
-    marginals: Marginals
-    matrix: Operator
-    # For weights w, the sum over i and j of w[i] * C[i, j]**2 * w[j].
-    weighted_squares: Callable[[Array], float]
-
-    @classmethod
-    def in_memory(cls, marginals: Marginals, matrix: Array) -> "Covariance":
-        operator = Operator(len(matrix), matrix.__matmul__, lambda: matrix, in_memory=True)
-        return cls(marginals, operator, lambda weights: weighted_squares(matrix, weights, weights))
-
-
-def weighted_squares(matrix: Array, down: Array, across: Array) -> float:
-    bands = slabs(len(matrix), _BAND_ROWS)
-    with np.errstate(over="ignore"):
-        return float(sum(down[band] @ (np.square(matrix[band]) @ across) for band in bands))
+def solve_whole(summary: Moments | Factor, spec: PCASpec, previous: Model | None = None) -> Model:
+    """The model of a summary that is all in this process."""
+    if isinstance(summary, Factor):
+        return solve(FactorCovariance(summary), spec, previous)
+    return solve(DenseCovariance(summary.marginals(), summary.matrix()), spec, previous)
 
 
 def solve(covariance: Covariance, spec: PCASpec, previous: Model | None = None) -> Model:
     """The PCA model of `covariance`. `previous` gives the warm start, the signs and the count to hold."""
-    n_rows, mean, variance, epsilon = covariance.marginals
-    scale, weights = _scaling(covariance.marginals, spec.standardize)
-    spread = variance * weights**2
-    total = float(spread.sum())
+    marginals = covariance.marginals
+    width, epsilon = len(marginals.mean), marginals.epsilon
+    scale, weights = _scaling(marginals, spec.standardize)
+    spread = marginals.variance * weights**2
+    total, trace = float(spread.sum()), float(marginals.diagonal @ weights**2)
+    most = spec.most_components(width)
+    if spec.fixed_count is None:
+        most = min(most, max(marginals.n_rows - 1, 1) if spec.steady else marginals.n_rows)
     # The solver sees a matrix of trace 1, so that its norms neither overflow nor vanish.
-    matrix = _rescaled(covariance.matrix, weights / np.sqrt(total or 1))
-    accuracy = 1e-6 if epsilon > _EPSILON else 1e-9
-    pairs = _leading(matrix, spec, n_rows, previous, accuracy, trace=float(total > 0))
+    problem = covariance.weighted(weights / np.sqrt(trace or 1), most)
+    tolerance = 1e-6 if epsilon > _EPSILON else 1e-9
+    # A sketch need not be solved far beyond its own noise.
+    pairs = _leading(problem, spec, width, most, previous, max(tolerance, marginals.noise / 10), float(trace > 0))
     if pairs.method == "unconverged":
         log.warning("The solver stopped at a residual of %.1e. Ask for fewer components.", pairs.residual)
 
-    storage_noise = (epsilon * mean * weights) ** 2 / 4 * (variance > 0)
-    variances = _without_noise(pairs.values * total, pairs.vectors, spread, storage_noise, epsilon, accuracy)
+    vectors = problem.to_features(pairs.vectors)
+    storage_noise = (epsilon * marginals.mean * weights) ** 2 / 4 * (marginals.variance > 0)
+    variances = _without_noise(pairs.values * total, vectors, spread, storage_noise, epsilon, tolerance)
     order = np.argsort(-variances, kind="stable")
-    rounding = 64 * epsilon * total * (epsilon if len(order) == len(mean) and variances.all() else 1)
-    rounding += 16 * float(storage_noise.sum())
-    squares = covariance.weighted_squares(weights**2)
+    variances = variances[order]
+    rounding = 64 * epsilon * total * (epsilon if len(order) == width and variances.all() else 1)
+    residual = Residual.beyond(variances, width, total, problem.sum_of_squares)
     return Model(
-        mean=mean,
+        mean=marginals.mean,
         scale=scale,
-        components=_signed(pairs.vectors.T[order], previous),
-        explained_variance=variances[order],
+        components=_signed(vectors.T[order], previous),
+        explained_variance=variances,
         total_variance=total,
-        n_samples=n_rows,
+        n_samples=marginals.n_rows,
         whiten=bool(spec.whiten),
-        limits=gaussian_limits(variances[order], n_rows, len(mean), total, squares, rounding),
+        limits=gaussian_limits(variances, marginals.n_rows, residual, rounding + 16 * storage_noise.sum()),
         convergence=Convergence(pairs.method, pairs.iterations, pairs.residual),
+        accuracy=estimated_accuracy(variances, *residual, marginals.noise),
     )
 
 
@@ -84,34 +77,11 @@ def _scaling(marginals: Marginals, standardize: bool) -> tuple[Array, Array]:
     return scale, varies / scale
 
 
-def _rescaled(matrix: Operator, weights: Array) -> Operator:
-    column, gather = weights[:, None], matrix.gather
-
-    def in_float32() -> Multiply:
-        assert gather is not None
-        whole, rounded = gather(), np.empty((matrix.width, matrix.width), np.float32)
-        for band in slabs(matrix.width, _BAND_ROWS):
-            np.multiply(whole[band] * weights, column[band], out=rounded[band], casting="same_kind")
-        return rounded.__matmul__
-
-    return Operator(
-        matrix.width,
-        lambda block: column * matrix.multiply(column * block),
-        gather and (lambda: column * gather() * weights),
-        matrix.in_memory,
-        in_float32 if matrix.in_memory else None,
-    )
-
-
 def _leading(
-    matrix: Operator, spec: PCASpec, n_rows: int, previous: Model | None, tolerance: float, trace: float
+    problem: Problem, spec: PCASpec, width: int, most: int, previous: Model | None, tolerance: float, trace: float
 ) -> Eigenpairs:
-    rng = np.random.default_rng(spec.seed)
-    start = None if previous is None else previous.components.T
-    most = spec.most_components(matrix.width)
-    if spec.fixed_count is None:
-        most = min(most, max(n_rows - 1, 1) if spec.steady else n_rows)
-    target = spec.variance_target
+    matrix, target, rng = problem.matrix, spec.variance_target, np.random.default_rng(spec.seed)
+    start = None if previous is None else problem.from_features(previous.components.T)
     if target is None:
         return leading_eigenpairs(matrix, most, start, tolerance, rng)
 
@@ -122,7 +92,7 @@ def _leading(
         pairs = leading_eigenpairs(matrix, count, start, tolerance, rng)
         iterations += pairs.iterations
         if spec.steady:
-            chosen = dimensions.steady_count(pairs.values, trace, target, matrix.width, held)
+            chosen = dimensions.steady_count(pairs.values, trace, target, width, held)
         else:
             chosen = dimensions.needed(pairs.values, trace, target)
         if count == most or (chosen is not None and chosen <= count):
@@ -134,7 +104,7 @@ def _leading(
 
 
 def _without_noise(
-    values: Array, vectors: Array, spread: Array, storage_noise: Array, epsilon: float, accuracy: float
+    values: Array, vectors: Array, spread: Array, storage_noise: Array, epsilon: float, tolerance: float
 ) -> Array:
     """`values`, with zero for those that rounding alone could have made.
 
@@ -142,7 +112,7 @@ def _without_noise(
     """
     root_width, largest = np.sqrt(len(spread)), max(values[0], 0)
     noise = (8 * epsilon * root_width * spread + storage_noise) @ vectors**2
-    noise = np.minimum(noise + 8 * _EPSILON * root_width * largest, accuracy * largest / 2)
+    noise = np.minimum(noise + 8 * _EPSILON * root_width * largest, tolerance * largest / 2)
     return np.where(values > noise, values, 0.0)
 
 

@@ -5,7 +5,7 @@ from numbers import Integral, Real
 
 from hybridpca.errors import SettingError, require_choice, require_count
 
-SOLVERS = ("exact",)
+SOLVERS = ("exact", "sketch")
 PRECISIONS = ("auto", "float32")
 
 
@@ -22,6 +22,8 @@ class PCASpec:
     seed: int = 0
     # Under a variance target, move in steps and hold steady, as a stream of models should.
     steady: bool = False
+    # For a sketch, the share to capture of the variance that the exact components would.
+    accuracy: float = 0.99
 
     def __post_init__(self) -> None:
         wanted = self.n_components
@@ -32,6 +34,8 @@ class PCASpec:
                 "or a share of the variance between 0 and 1, such as 0.95."
             )
         require_choice("solver", self.solver, SOLVERS)
+        if not isinstance(self.accuracy, Real) or not 0.5 <= self.accuracy < 1:
+            raise SettingError(f"accuracy is {self.accuracy!r}, but must be from 0.5 to below 1, such as 0.99.")
         require_choice("precision", self.precision, PRECISIONS)
         require_count("random_state", self.seed, least=0)
         for name in ("standardize", "whiten"):

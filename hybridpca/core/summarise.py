@@ -10,6 +10,8 @@ from hybridpca.core.tiling import Tile
 from hybridpca.core.triangle import Layout
 from hybridpca.errors import InputError
 
+TOO_LARGE = "Some values are beyond 1e150, so their squares overflow. Rescale or drop them."
+
 _CACHED_VALUES = 1 << 17
 _MOST_SLAB_ROWS = 8192
 # Long float32 sums of a few repeating values, such as flags, round the same way each time and drift past 1e-6.
@@ -24,6 +26,10 @@ def slab_rows(width: int) -> int:
     return min(_MOST_SLAB_ROWS, max(_CACHED_VALUES // width, 4 * width))
 
 
+def product_dtype(dtype: Any, precision: str) -> np.dtype[Any]:
+    return np.dtype(np.float32) if precision == "float32" else working_dtype(dtype)
+
+
 def summarise(rows: Any, tile: Tile | None = None, precision: str = "auto", first_row: int = 0) -> Moments:
     """The moments of `rows` (at least one row, features), or one tile of them.
 
@@ -31,7 +37,7 @@ def summarise(rows: Any, tile: Tile | None = None, precision: str = "auto", firs
     `first_row` numbers the rows in error messages.
     """
     tile = tile or Tile(slice(0, rows.shape[1]), slice(0, rows.shape[1]))
-    wanted = np.dtype(np.float32) if precision == "float32" else working_dtype(rows.dtype)
+    wanted = product_dtype(rows.dtype, precision)
     first_choice = np.dtype(np.float64) if rows.shape[1] <= _NARROW else wanted
     epsilon = float(np.finfo(wanted).eps)
     with np.errstate(all="ignore"):
@@ -41,7 +47,7 @@ def summarise(rows: Any, tile: Tile | None = None, precision: str = "auto", firs
                 require_finite(dense(rows[slab]), first_row + slab.start)
             moments = _summarise_in(np.dtype(np.float64), rows, tile, epsilon)
     if moments is None:
-        raise InputError("Some values are beyond 1e150, so their squares overflow. Rescale or drop them.")
+        raise InputError(TOO_LARGE)
     return moments
 
 
@@ -52,11 +58,10 @@ def accumulate(earlier: Moments | None, rows: Any, tile: Tile | None, precision:
 
 def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float) -> Moments | None:
     """None if `dtype` cannot hold the products."""
-    symmetric = tile.down == tile.across
-    layout = Layout(tile.down.stop - tile.down.start, tile.across.stop - tile.across.start, symmetric)
-    columns = tile.down if symmetric else np.r_[tile.down, tile.across]
+    symmetric, columns = tile.symmetric, tile.columns
+    layout = Layout(*tile.shape, symmetric)
     count = rows.shape[0]
-    origin = _near_mean(rows, columns)
+    origin = near_mean(rows, columns)
     size = min(count, slab_rows(len(origin)))
     by_column = isinstance(rows, np.ndarray) and abs(rows.strides[0]) < abs(rows.strides[1])
     scratch = np.empty((size, len(origin)), dtype, order="F" if by_column else "C")
@@ -68,7 +73,7 @@ def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float) -
         sums += centred.sum(axis=0, dtype=np.float64)
         # NumPy hands a matrix times its own transpose to BLAS syrk and, unlike SciPy, frees the GIL.
         np.matmul(centred[:, : layout.height].T, centred[:, -layout.width :], out=product)
-        if not _in_range(centred, product, symmetric):
+        if loses_range(product.diagonal() if symmetric else np.einsum("ij,ij->j", centred, centred), centred):
             return None
         if symmetric and dtype == np.float32:
             _redo_dominant(centred, product)
@@ -79,10 +84,9 @@ def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float) -
     return Moments(count, mean, tail, scatter, layout, epsilon)
 
 
-def _near_mean(rows: Any, columns: Any) -> Array:
+def near_mean(rows: Any, columns: Any, stride: int = 13) -> Array:
     """A point to centre on: close to the mean, and exactly the value of a constant column."""
-    stride = 13 if rows.shape[0] > 512 else 1
-    sample = rows[::stride]
+    sample = rows[:: stride if rows.shape[0] > 32 * stride else 1]
     dtype = working_dtype(rows.dtype)
     first = dense(sample[:1][:, columns]).astype(dtype)[0]
     total = sum(
@@ -100,9 +104,9 @@ def _redo_dominant(centred: Array, product: Array) -> None:
         product[np.ix_(dominant, dominant)] = columns.T @ columns
 
 
-def _in_range(centred: Array, product: Array, symmetric: bool) -> bool:
-    squares = product.diagonal() if symmetric else np.einsum("ij,ij->j", centred, centred)
+def loses_range(squares: Array, centred: Array) -> bool:
+    """Whether the sums of `squares` of the columns of `centred` have overflowed, or underflowed in float32."""
     if not np.isfinite(squares).all():
-        return False
+        return True
     faint = squares < _SMALLEST_SQUARE
-    return centred.dtype == np.float64 or not (faint.any() and centred[:, faint].any())
+    return bool(centred.dtype == np.float32 and faint.any() and centred[:, faint].any())

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from hybridpca.core.rows import slabs
+import numpy as np
+
+from hybridpca.core.rows import Array, slabs
 
 # 4,096 x 4,096 float64 values are 128 MiB, the chunk size that Dask recommends.
 DEFAULT_CHUNK_SIZE = 4096
@@ -15,6 +17,24 @@ class Tile(NamedTuple):
 
     down: slice
     across: slice
+
+    @property
+    def symmetric(self) -> bool:
+        return self.down == self.across
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.down.stop - self.down.start, self.across.stop - self.across.start
+
+    @property
+    def columns(self) -> slice | Array:
+        """The features that the tile is made from: those down it, and then any others across it."""
+        return self.down if self.symmetric else np.r_[self.down, self.across]
+
+    def rebased(self) -> "Tile":
+        """The same tile, of rows that have only its `columns`."""
+        height, width = self.shape
+        return Tile(slice(0, height), slice(0, width) if self.symmetric else slice(height, height + width))
 
 
 @dataclass(frozen=True)

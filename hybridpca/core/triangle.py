@@ -44,13 +44,14 @@ class Layout:
     def diagonal(self, packed: Array) -> Array:
         return np.concatenate([band[:, rows].diagonal() for rows, _, band in self.bands(packed)])
 
-    def unpack(self, packed: Array, factor: float) -> Array:
-        """The tile times `factor`, as an ordinary matrix."""
+    def unpack(self, packed: Array) -> Array:
+        """The tile as an ordinary matrix. Off the diagonal, that is a view."""
+        if not self.symmetric:
+            return packed.reshape(self.height, self.width)
         matrix = np.empty((self.height, self.width))
         for rows, columns, band in self.bands(packed):
-            np.multiply(band, factor, out=matrix[rows, columns])
-            if self.symmetric:
-                matrix[: rows.start, rows] = matrix[rows, : rows.start].T
+            matrix[rows, columns] = band
+            matrix[: rows.start, rows] = band[:, : rows.start].T
         return matrix
 
 

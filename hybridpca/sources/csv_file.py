@@ -25,6 +25,8 @@ MOST_LINE_BYTES = 16 << 20
 
 
 class CsvFile:
+    least_rows = 0
+
     def __init__(self, file: File, compression: str | None) -> None:
         self.file = file
         self._compression = compression

@@ -36,6 +36,7 @@ class FileSource:
         self.columns = choose_columns(first, choices)
         self._selections = [match_columns(table, first, self.columns) for table in self._tables]
         self.has_names = first.named
+        self.least_rows = sum(table.least_rows for table in self._tables)
 
     @property
     def width(self) -> int:

@@ -32,6 +32,7 @@ class NpyFile:
         if file.size < offset + shape[0] * shape[1] * dtype.itemsize:
             raise InputError(f"{file.label} is too short for its {shape} array. Copy or save it again.")
         self._array = _StoredArray(file, offset, shape[0], shape[1], dtype, by_column)
+        self.least_rows = shape[0]
         self.names = numbered_names(shape[1])
 
     def splits(self, selection: Selection) -> Iterator[Split]:

@@ -19,6 +19,7 @@ class ParquetFile:
     def __init__(self, file: File) -> None:
         self.file = file
         schema = _metadata(file).schema.to_arrow_schema()
+        self.least_rows = _metadata(file).num_rows
         self.names = tuple(schema.names)
         self.not_numeric = {
             field.name: f"values of type {field.type}"

@@ -63,6 +63,7 @@ class Split(NamedTuple):
 class TableFile(Protocol):
     file: File
     names: Names
+    least_rows: int  # how many rows it has, as far as that is known without reading them
     named: bool  # False if the names are made up, as x0, x1, ...
     not_numeric: dict[str, str]  # for each such column, what it holds
     number_like: set[str]  # those of them that look like numbers in another spelling

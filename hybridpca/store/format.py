@@ -17,7 +17,7 @@ from hybridpca.errors import SnapshotError
 
 FORMAT_VERSION = 1
 _ARRAYS = ("mean", "scale", "components", "explained_variance")
-_PLAIN = ("version", "n_samples", "total_variance", "whiten")
+_PLAIN = ("version", "n_samples", "total_variance", "whiten", "accuracy")
 _BOUNDS = ("window_start", "window_end", "refreshed_at")
 # What zipfile, NumPy and json raise on altered bytes.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError)

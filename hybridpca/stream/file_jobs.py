@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from hybridpca.cluster.routing import make_router
 from hybridpca.cluster.tally import Site, Tally
+from hybridpca.core.accuracy import next_budget
 from hybridpca.core.model import Model
 from hybridpca.core.spec import PCASpec
-from hybridpca.core.tiling import Tiling
 from hybridpca.errors import InputError
 from hybridpca.sinks.files import FileSink
 from hybridpca.sources.files import FileSource
@@ -55,21 +55,25 @@ class FileJob:
         self._scorer = Scorer(crew, depth=len(crew.workers.hosts))
 
     def fit(self, spec: PCASpec, store: Store) -> None:
-        workers, tiling = self._crew.workers, Tiling(self._source.width, spec.chunk_size)
-        tally, in_flight = (
-            Tally(Site(workers, self._router.groups, tiling, spec.precision)),
-            InFlight(workers, 1),
-        )
-        for block in self._blocks(self._source.splits(), "Fitting"):
+        source = self._source
+        site = Site(self._crew.workers, self._router.groups, source.width, spec, 0, source.least_rows)
+        model = self._fit_once(site, "Fitting")
+        while site.budget and model.accuracy < spec.accuracy:
+            site.budget = next_budget(spec, site.budget, model.accuracy)
+            model = self._fit_once(site, f"Refining to {site.budget:,} rows")
+        self._record(store.publish(replace(model, feature_names=source.columns.names)))
+
+    def _fit_once(self, site: Site, stage: str) -> Model:
+        tally, in_flight = Tally(site, self._source.least_rows), InFlight(site.workers, 1)
+        for block in self._blocks(self._source.splits(), stage):
             in_flight.add(tally.add(block.worker, block.rows, slice(None), block.n_rows))
         self._outcome.rows = tally.count
-        if tally.count < (fewest := max(2, spec.fixed_count or 0)):
+        if tally.count < (fewest := max(2, site.spec.fixed_count or 0)):
             raise InputError(
                 f"The input has {tally.count} rows, but this model takes at least {fewest}. "
                 "Give more rows, or ask for fewer components."
             )
-        model = workers.solve(tally.gather().tiles, tiling, spec, None)
-        self._record(store.publish(replace(model, feature_names=self._source.columns.names)))
+        return site.solve(site.gather([tally])[0], None)
 
     def score(self, model: Model, sink: FileSink) -> None:
         output = OutputRows(model.n_components, alarms=True)

@@ -1,16 +1,16 @@
 """From blocks of rows to one model for each window."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple
 
 from hybridpca.cluster.tally import Placed, Site, Tally
-from hybridpca.cluster.workers import Ref
+from hybridpca.core.accuracy import next_budget
 from hybridpca.core.model import Model
 from hybridpca.core.moments import blend
 from hybridpca.core.rows import Array, Names
-from hybridpca.core.tiling import Tiling
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.plan import Plan
 from hybridpca.windows.panes import Contents, Panes
@@ -47,7 +47,9 @@ class Learner:
         self._names = names
         self._workers = crew.workers
         self._publish = publish
-        site = self._site = Site(crew.workers, groups, Tiling(width, plan.spec.chunk_size), plan.spec.precision)
+        window = plan.window
+        most_rows = window.size if window.by_count and not plan.decay else math.inf
+        site = self._site = Site(crew.workers, groups, width, plan.spec, window.size // window.pane, most_rows)
         self.lane = crew.lane("models", _QUEUED_WINDOWS)
         self.panes = Panes(plan.window, lambda: Tally(site))
         self.refresh = Refresh(plan.refresh_every)
@@ -57,6 +59,7 @@ class Learner:
         self.promised: Future[Model] | None = None
         self.newest: Model | None = None
         self._last_refresh: tuple[int, int] | None = None
+        self._budget_before: int | None = None
         # Only the lane touches these.
         self._previous = plan.init
         self._decayed: Placed | None = None
@@ -83,18 +86,26 @@ class Learner:
         """A model of the stream's first rows, which is not published."""
         tally = Tally(self._site)
         tally.add(0, self._workers.put(rows, 0), slice(None), len(rows))
-        return self.lane.submit(self._solve, tally.gather().tiles)
+        return self.lane.submit(self._solve, self._site.gather([tally])[0])
 
     def _request(self, contents: Contents[Tally], refreshed_at: int | None) -> bool:
         count = sum(pane.count for pane in contents.panes)
         if count < self._plan.fewest_rows:
             return False
-        panes = [pane.gather() for pane in contents.panes]
+        panes = self._site.gather(contents.panes, dense=bool(self._plan.decay))
+        self._adapt_sketch()
         self.promised = self.lane.submit(
             self._learn, _Request(contents.start, contents.end, refreshed_at, count, panes)
         )
         self.first = self.first or self.promised
         return True
+
+    def _adapt_sketch(self) -> None:
+        """Size the sketch by the last model but one. Taking whichever is ready would make the result vary."""
+        site, before = self._site, self._budget_before
+        self._budget_before = site.budget
+        if before is not None and self.promised is not None:
+            site.budget = next_budget(site.spec, before, self.promised.result().accuracy)
 
     def _learn(self, request: _Request) -> Model:
         if self.newest is not None and request.n_rows <= self.newest.n_components:
@@ -104,7 +115,7 @@ class Learner:
             self._decayed = moments
         bound = self._plan.window.bound
         model = replace(
-            self._solve(moments.tiles),
+            self._solve(moments),
             window_start=bound(request.start),
             window_end=bound(request.end),
             refreshed_at=None if request.refreshed_at is None else bound(request.refreshed_at),
@@ -118,10 +129,9 @@ class Learner:
         home = self._decayed.worker
         # Dask forgets the history of a task that has scattered input. This chain would otherwise grow for ever.
         decay = self._workers.put(self._plan.decay, home)
-        pairs = zip(self._decayed.tiles, window.tiles, strict=True)
-        return Placed(home, [self._workers.submit(blend, old, new, decay, worker=home) for old, new in pairs])
+        tiles = zip(self._decayed.parts, window.parts, self._site.homes(home), strict=True)
+        return Placed(home, [self._workers.submit(blend, old, new, decay, worker=at) for old, new, at in tiles])
 
-    def _solve(self, tiles: list[Ref]) -> Model:
-        model = self._workers.solve(tiles, self._site.tiling, self._plan.spec, self._previous)
-        self._previous = replace(model, feature_names=self._names)
+    def _solve(self, summary: Placed) -> Model:
+        self._previous = replace(self._site.solve(summary, self._previous), feature_names=self._names)
         return self._previous

@@ -12,14 +12,16 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 
 from hybridpca.cluster.routing import ByKey, Router
+from hybridpca.cluster.workers import Ref
+from hybridpca.core.buffers import Recycler
 from hybridpca.core.model import Model
-from hybridpca.core.rows import Array, working_dtype
+from hybridpca.core.rows import Array, block_rows, working_dtype
 from hybridpca.stream.batch import Batch, Intake, Labels, rows_of
 from hybridpca.stream.lanes import Crew, InFlight
 from hybridpca.stream.learner import Learner
 from hybridpca.stream.live_scores import LiveScores, Sent
 from hybridpca.stream.plan import Plan
-from hybridpca.stream.rounds import UNLEARNED, Round, block_rows
+from hybridpca.stream.rounds import UNLEARNED, Round
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.watermark import AFTER_ALL, BEFORE_ALL, Watermark
 from hybridpca.windows.window import TICKS_PER_SECOND, to_ticks
@@ -70,6 +72,7 @@ class LiveJob:
         self._busy_seconds = 0.0
         self._started = False
         self._round: Round | None = None
+        self._recycler = Recycler(2 * len(crew.workers.hosts))
         self._reached = BEFORE_ALL
         self._receipts: deque[tuple[int, Callable[[], None]]] = deque()
 
@@ -95,8 +98,8 @@ class LiveJob:
                 with self._working() as now:
                     until = self._reached if self._plan.window.by_count else self._watermark.advance(now) + 1
                     # While the workers are busy, rows are better gathered into larger blocks.
-                    if self._round and self._round.labels and self._scores.scorer.idle:
-                        self._send()
+                    if self._scores.scorer.idle:
+                        self._score_waiting({})
                     self._advance(until)
             finally:
                 self._lock.release()
@@ -200,24 +203,34 @@ class LiveJob:
         return min(most, self._learner.refresh.rows_left)
 
     def _stage(self, piece: Batch, ticks: Array) -> None:
-        rows, dtype = piece.X, working_dtype(piece.X.dtype)
-        dealt = self._router.deal(piece.partition if len(self._crew.workers.hosts) > 1 else 0, piece.keys)
-        scoring = self._outputs.wanted("scores")
-        gathers_scores = scoring and not self._crew.workers.inline
-        if (held := self._round) and (
-            held.dtype != dtype or not held.has_room(dealt, len(rows)) or bool(held.labels) != gathers_scores
-        ):
+        rows, dtype, workers = piece.X, working_dtype(piece.X.dtype), self._crew.workers
+        dealt = self._router.deal(piece.partition if len(workers.hosts) > 1 else 0, piece.keys)
+        if self._round and (self._round.dtype != dtype or not self._round.has_room(dealt, len(rows))):
             self._send()
-        self._round = self._round or Round(rows.shape[1], dtype)
-        self._round.add(rows, ticks, dealt)
-        self._learner.refresh.count(int(np.count_nonzero(ticks != UNLEARNED)))
-        if scoring:
+        labels = None
+        if self._outputs.wanted("scores"):
             labels = Labels(len(rows), piece.times, piece.ids, piece.partition)
             self._scores.note(rows)
-            if gathers_scores:
-                self._round.labels.append(labels)
-            else:
-                self._scores.submit([Sent(0, self._round.blocks[0].rows[-len(rows) :], slice(None))], [labels])
+        else:
+            self._score_waiting({})
+        self._round = self._round or Round(rows.shape[1], dtype, self._recycler)
+        self._round.add(rows, ticks, dealt, labels)
+        self._learner.refresh.count(int(np.count_nonzero(ticks != UNLEARNED)))
+        if workers.inline:
+            self._score_waiting({})
+
+    def _score_waiting(self, on_workers: dict[int, Ref]) -> None:
+        """Score the round's unscored rows. Blocks that are not yet `on_workers` go on filling, to be learned whole."""
+        if self._round is None or not self._round.unscored.labels:
+            return
+        labels, places_by_worker = self._round.take_unscored()
+        sent = []
+        for worker, parts in places_by_worker.items():
+            places, block = np.concatenate(parts), on_workers.get(worker)
+            if block is None:
+                block = self._crew.workers.put(self._round.blocks[worker].rows[-len(places) :], worker)
+            sent.append(Sent(worker, block, places))
+        self._scores.submit(sent, labels)
 
     def _advance(self, until: int) -> None:
         learner = self._learner
@@ -237,19 +250,18 @@ class LiveJob:
         """Send the round to the workers, closing windows that end by `until` as soon as they have their rows."""
         if (held := self._round) is None:
             return
+        sent = {worker: self._crew.workers.put(block.rows, worker) for worker, block in held.blocks.items()}
+        self._score_waiting(sent)
         self._round = None
-        sent = [Sent(w, self._crew.workers.put(block.rows, w), block.places) for w, block in held.blocks.items()]
-        if held.labels:
-            self._scores.submit(sent, held.labels)
         pieces = [
-            (pane, part, selection, count)
-            for part in sent
-            for pane, selection, count in held.blocks[part.worker].by_pane(self._plan.window.pane)
+            (pane, worker, selection, count)
+            for worker, block in held.blocks.items()
+            for pane, selection, count in block.by_pane(self._plan.window.pane)
         ]
-        tasks: dict[int, list[Any]] = {}
-        for pane, part, selection, count in sorted(pieces, key=lambda piece: piece[0]):
+        tasks: dict[int, list[Ref]] = {}
+        for pane, worker, selection, count in sorted(pieces, key=lambda piece: piece[0]):
             self._learner.close_windows(min(until, pane))
-            tasks[part.worker] = self._learner.panes.at(pane).add(part.worker, part.block, selection, count)
+            tasks[worker] = self._learner.panes.at(pane).add(worker, sent[worker], selection, count)
         for last in tasks.values():
             self._in_flight.add(last)
 

@@ -21,11 +21,11 @@ _MOST_PROVISIONAL_ROWS = 4096
 
 
 class Sent(NamedTuple):
-    """A block on a worker, and the places of its rows in the input."""
+    """A block on a worker, and the places of its last rows in the input."""
 
     worker: int
     block: Ref
-    places: slice | Array
+    places: Array
 
 
 class LiveScores:
@@ -67,7 +67,7 @@ class LiveScores:
         alarms = len(self._held) == 1 and not force and not (model is self.starting and self._plan.init is None)
         held, self._held, self._first_rows = self._held, [], []
         for sent, labels in held:
-            work = [Work(part.worker, part.block, [Stretch(slice(None), model)]) for part in sent]
+            work = [Work(part.worker, part.block, [Stretch(slice(-len(part.places), None), model)]) for part in sent]
             self.scorer.submit(work, partial(self._deliver, [part.places for part in sent], labels, alarms))
 
     def _model(self, force: bool) -> Future[Model] | None:
@@ -81,7 +81,7 @@ class LiveScores:
 
     def _deliver(
         self,
-        places: Sequence[slice | Array],
+        places: Sequence[Array],
         labels: Sequence[Labels],
         alarms: bool,
         parts: list[VersionedScores],

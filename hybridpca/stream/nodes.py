@@ -92,6 +92,7 @@ class windowed_pca(Stream):
         standardize: bool = False,
         whiten: bool = False,
         solver: str = "exact",
+        accuracy: float = 0.99,
         init: Model | None = None,
         decay: float = 0.0,
         refresh_every: int | None = None,
@@ -102,6 +103,7 @@ class windowed_pca(Stream):
         partitions: int | None = None,
         stream_name: str | None = None,
     ) -> None:
+        seed = 0 if random_state is None else random_state
         spec = PCASpec(
             n_components,
             standardize,
@@ -110,8 +112,9 @@ class windowed_pca(Stream):
             precision,
             chunk_size,
             max_components,
-            random_state or 0,
-            True,
+            seed,
+            steady=True,
+            accuracy=accuracy,
         )
         plan = Plan(spec, window, decay, refresh_every, init)
         dealer = next((node for node in (upstream, *loops.ancestors(upstream)) if isinstance(node, rescale)), None)

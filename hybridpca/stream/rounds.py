@@ -1,45 +1,35 @@
 """Gathers micro-batches into one block for each worker, since a Dask task for each would cost more than its work."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from hybridpca.cluster.tally import Selection
-from hybridpca.core.rows import Array
+from hybridpca.core.buffers import Recycler
+from hybridpca.core.rows import Array, block_rows
 from hybridpca.stream.batch import Labels
 from hybridpca.windows.watermark import AFTER_ALL
 
 # The tick of a row that is scored but not learned.
 UNLEARNED = AFTER_ALL
 
-_BLOCK_BYTES = 64 << 20
-_BLOCK_ROWS = (512, 1 << 17)
-
-
-def block_rows(width: int, dtype: np.dtype[np.generic]) -> int:
-    return min(max(_BLOCK_BYTES // (width * dtype.itemsize), _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
-
 
 class Block:
-    """Copies of the rows that were dealt to one worker, with their ticks and their places in the round."""
+    """Copies of the rows that were dealt to one worker, with their ticks. Rows never change once added."""
 
-    def __init__(self, capacity: int, width: int, dtype: np.dtype[np.generic]) -> None:
-        self._rows = np.empty((capacity, width), dtype)
-        self._ticks = np.empty(capacity, np.int64)
-        self._places = np.empty(capacity, np.intp)
+    def __init__(self, rows: Array) -> None:
+        self._rows = rows
+        self._ticks = np.empty(len(rows), np.int64)
         self.count = 0
 
     @property
     def rows(self) -> Array:
         return self._rows[: self.count]
 
-    @property
-    def places(self) -> Array:
-        return self._places[: self.count]
-
-    def add(self, rows: Array, ticks: Array, places: Array) -> None:
+    def add(self, rows: Array, ticks: Array) -> None:
         room = slice(self.count, self.count + len(rows))
-        self._rows[room], self._ticks[room], self._places[room] = rows, ticks, places
+        self._rows[room], self._ticks[room] = rows, ticks
         self.count = room.stop
 
     def by_pane(self, pane: int) -> Iterator[tuple[int, Selection, int]]:
@@ -55,32 +45,44 @@ class Block:
             yield tick - tick % pane, slice(low, high) if high - low == len(chosen) else chosen, len(chosen)
 
 
-class Round:
-    """The blocks that go to the workers together, so that their scores can be put back in input order."""
+class Unscored(NamedTuple):
+    """The batches that wait to be scored. For each worker they are the last rows of its block, at these places."""
 
-    def __init__(self, width: int, dtype: np.dtype[np.generic]) -> None:
+    labels: list[Labels]
+    places: dict[int, list[Array]]
+
+
+class Round:
+    """The blocks that go to the workers together."""
+
+    def __init__(self, width: int, dtype: np.dtype[np.generic], recycler: Recycler) -> None:
         self.dtype = dtype
-        self.capacity = block_rows(width, dtype)
         self.blocks: dict[int, Block] = {}
-        self.labels: list[Labels] = []
-        self.count = 0
-        self._width = width
+        self.unscored = Unscored([], {})
+        self._unscored_rows = 0
+        self._shape = block_rows(width, dtype), width
+        self._recycler = recycler
 
     def has_room(self, dealt: int | Array, count: int) -> bool:
         workers = [dealt] if isinstance(dealt, int) else self.blocks
-        return all(self.blocks[w].count + count <= self.capacity for w in workers if w in self.blocks)
+        return all(self.blocks[w].count + count <= self._shape[0] for w in workers if w in self.blocks)
 
-    def add(self, rows: Array, ticks: Array, dealt: int | Array) -> None:
-        places = np.arange(self.count, self.count + len(rows))
-        if isinstance(dealt, int):
-            self._block(dealt).add(rows, ticks, places)
-        else:
-            for worker in np.unique(dealt).tolist():
-                chosen = dealt == worker
-                self._block(worker).add(rows[chosen], ticks[chosen], places[chosen])
-        self.count += len(rows)
+    def add(self, rows: Array, ticks: Array, dealt: int | Array, labels: Labels | None) -> None:
+        """Without `labels`, the rows are only learned."""
+        shares: dict[int, slice | Array] = (
+            {dealt: slice(None)} if isinstance(dealt, int) else {w: dealt == w for w in np.unique(dealt).tolist()}
+        )
+        for worker, chosen in shares.items():
+            if worker not in self.blocks:
+                self.blocks[worker] = Block(self._recycler.empty(self._shape, self.dtype))
+            self.blocks[worker].add(rows[chosen], ticks[chosen])
+            if labels is not None:
+                places = np.arange(self._unscored_rows, self._unscored_rows + len(rows))
+                self.unscored.places.setdefault(worker, []).append(places[chosen])
+        if labels is not None:
+            self.unscored.labels.append(labels)
+            self._unscored_rows += len(rows)
 
-    def _block(self, worker: int) -> Block:
-        if worker not in self.blocks:
-            self.blocks[worker] = Block(self.capacity, self._width, self.dtype)
-        return self.blocks[worker]
+    def take_unscored(self) -> Unscored:
+        taken, self.unscored, self._unscored_rows = self.unscored, Unscored([], {}), 0
+        return taken

@@ -9,7 +9,7 @@ from distributed import Client, Scheduler, SpecCluster, Worker
 
 from hybridpca import Batch, HybridPCAError, Window
 from hybridpca.cluster import blas_threads
-from hybridpca.cluster.covariance import covariance_array, opaque
+from hybridpca.cluster.covariance import opaque, scatter_array
 from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core.summarise import summarise
 from hybridpca.core.tiling import Tiling
@@ -49,9 +49,9 @@ def test_workers_are_ordered_by_host():
 
 def test_the_covariance_is_a_dask_array_in_chunks_of_the_chosen_size():
     X, tiling = correlated(50, 10), Tiling(10, 4)
-    array = covariance_array([opaque(summarise(X, tile)) for tile in tiling.tiles], tiling)
+    array = scatter_array([opaque(summarise(X, tile)) for tile in tiling.tiles], tiling)
     assert array.chunks == ((3, 3, 4), (3, 3, 4))
-    assert array.compute() == pytest.approx(summarise(X).covariance())
+    assert array.compute() == pytest.approx(summarise(X).matrix())
     assert (len(Tiling(4096).tiles), len(Tiling(4097).tiles)) == (1, 3)
 
 

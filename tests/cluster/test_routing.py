@@ -8,7 +8,7 @@ from hybridpca import Batch, Window, rescale_groups
 from hybridpca.cluster.routing import make_router
 from hybridpca.cluster.tally import Site, Tally
 from hybridpca.cluster.workers import LocalWorkers
-from hybridpca.core.tiling import Tiling
+from hybridpca.core.spec import PCASpec
 from tests.support import assert_is_pca_of, correlated, pipeline
 
 FLINK = {
@@ -97,8 +97,8 @@ def test_a_group_merges_at_home_before_it_meets_another():
                 merges.append((worker, [part.count for part in args]))
             return task(*args)
 
-    tally = Tally(Site(Noting(), rescale_groups(2, 4), Tiling(3), "auto"))
+    tally = Tally(Site(Noting(), rescale_groups(2, 4), 3, PCASpec(2), panes=1))
     for worker, count in enumerate([1, 2, 4, 8]):
         tally.add(worker, correlated(count, 3), slice(None), count)
-    tally.gather()
+    tally.as_moments()
     assert merges == [(0, [1, 2]), (2, [4, 8]), (0, [3, 12])]

@@ -1,0 +1,82 @@
+"""How much memory a job needs, and whether the workers have it."""
+
+import math
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from hybridpca.core.rows import BLOCK_BYTES
+from hybridpca.core.tiling import Tiling
+from hybridpca.errors import SettingError
+
+# Wider than this, a matrix is always spread over the workers.
+_MOST_WHOLE_WIDTH = 8192
+# The staged and the two queued blocks, a centred copy of one, and their product.
+_BLOCKS_A_WORKER = 4
+
+
+class Room(NamedTuple):
+    workers: int
+    bytes_each: float
+
+
+class Needs(NamedTuple):
+    """Bytes for each worker."""
+
+    bytes_each: float
+    # Whether each tile lives on one worker only. Otherwise each worker sums whole matrices of its own.
+    spread: bool
+
+
+def needs(tiling: Tiling, panes: int, room: Room, rows: float = math.inf) -> Needs:
+    """For a window of `panes` panes (0 for a batch fit) that holds at most `rows` rows."""
+    width, side = tiling.width, tiling.spans[-1].stop - tiling.spans[-1].start
+    triangle, tile = 4 * width**2, 8 * side**2
+    blocks = _BLOCKS_A_WORKER * BLOCK_BYTES
+    # Beside the closed panes are the open one and their merge. A tile is copied as it is summed or solved.
+    held = (panes + 2 if panes else 1) * triangle
+    whole = held + triangle + 3 * tile + blocks
+    spread = len(tiling.tiles) > 1 and room.workers > 1 and (width > _MOST_WHOLE_WIDTH or whole > room.bytes_each)
+    if rows < thin_rows(width, spread):
+        return Needs(16 * rows * width + 16 * rows**2, spread)
+    return Needs(held / room.workers + 3 * tile + blocks if spread else whole, spread)
+
+
+def thin_rows(width: int, spread: bool) -> int:
+    """Fewer rows than this are kept as rows. They gather on one worker, which limits them for a spread matrix."""
+    return width // 8 if spread else width
+
+
+def most_factor_rows(width: int) -> int:
+    """A sketch with more rows than this is condensed as it goes."""
+    return max(_BLOCKS_A_WORKER * BLOCK_BYTES // (4 * width), 1)
+
+
+def machine_room(workers: int = 1) -> Room:
+    """For workers that share this process. In a container, its limit counts."""
+    return Room(workers, _memory_limit() / workers)
+
+
+@cache
+def _memory_limit() -> int:
+    limit: int = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return limit
+
+
+def require_room(tiling: Tiling, panes: int, room: Room, rows: float = math.inf) -> None:
+    needed = needs(tiling, panes, room, rows).bytes_each
+    if needed > room.bytes_each:
+        window = f" in windows of {panes} pane{'s' * (panes > 1)}" if panes else ""
+        remedies = ["more workers or memory", "fewer features", "a smaller chunk size"] + ["a longer slide"] * (
+            panes > 1
+        )
+        raise SettingError(
+            f"{tiling.width:,} features{window} need about {needed / 1e9:,.1f} GB on each of {room.workers} "
+            f"worker{'s' * (room.workers > 1)}, but each has {room.bytes_each / 1e9:,.1f} GB. "
+            f"Use {', or '.join(remedies)}."
+        )

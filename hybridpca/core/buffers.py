@@ -1,0 +1,26 @@
+"""Large arrays whose memory is used again. Fresh pages cost as much to get as to fill."""
+
+import math
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from hybridpca.core.rows import Array
+
+
+class Recycler:
+    def __init__(self, most_spare: int) -> None:
+        self._spare: deque[Array] = deque(maxlen=most_spare)
+
+    def empty(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
+        """An array whose memory comes back here when it and all its views are gone."""
+        size = math.prod(shape) * dtype.itemsize
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) != size:
+            memory = np.empty(size, np.uint8)
+        # Through a memoryview, so that views keep this array alive rather than `memory` itself.
+        flat = np.frombuffer(memory.data, dtype)
+        weakref.finalize(flat, self._spare.append, memory)
+        return flat.reshape(shape)
