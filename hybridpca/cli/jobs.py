@@ -80,12 +80,14 @@ def _sink(settings: Settings, out: str) -> FileSink:
 
 
 def _source(settings: Settings, model: Model | None) -> FileSource:
-    choices = Choices(settings.time_column, settings.id_column, tuple(settings.ignore), model)
+    choices = Choices(settings.time_column, settings.id_column, tuple(settings.ignore), model, settings.header)
     source = FileSource(settings.inputs, choices, settings.storage_options)
     features = source.columns.selection.features
     notices.print(
         f"Reading {counted(len(source.files), 'file')} with {counted(source.width, 'feature')}: {listed(features)}."
     )
+    for note in source.notes[:_MOST_NOTICES]:
+        notices.print(note)
     if not source.has_names:
         notices.print("The input has no header, so its columns are called x0, x1 and so on.")
     left_out = list(source.columns.left_out.items())

@@ -33,7 +33,7 @@ def _with_settings(kind: type[Settings]) -> Callable[[Callable[[Any], None]], cl
         for name, field in sorted(kind.model_fields.items(), key=lambda item: not item[1].is_required()):
             if field.description is None or not isinstance(field.json_schema_extra, dict):
                 continue
-            switch = field.annotation is bool
+            switch = field.annotation in (bool, bool | None)
             note = "  [required]" if field.is_required() else f"  [default: {field.default}]" if field.default else ""
             option = click.Option(
                 [f"{flag(name)}/--no-{name}" if switch else flag(name)],

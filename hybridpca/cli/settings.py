@@ -41,6 +41,7 @@ class Settings(BaseModel):
     time_column: str | None = _setting("Column with each row's time.", "NAME", default=None)
     id_column: str | None = _setting("Column to copy to the output.", "NAME", default=None)
     ignore: Many = _setting("Columns to leave out. Repeat it, or put commas between.", "NAMES", default=[])
+    header: bool | None = _setting("Whether CSV files begin with names.  [default: as they look]", default=None)
     workers: int | None = _setting(
         "Workers of the embedded cluster; 0 runs without Dask.  [default: one a core]", "N", default=None
     )
@@ -121,8 +122,8 @@ def _read_yaml(config: Path) -> dict[str, Any]:
         # Not the error's own text, which quotes the line and so perhaps a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise SettingError(f"{config}, line {line}, is not valid YAML: {error.problem}. Correct it.") from None
-    except (OSError, UnicodeError, yaml.YAMLError) as error:
-        raise SettingError(f"{config} cannot be read ({error}). Give a YAML file in UTF-8.") from None
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise SettingError(f"{config} cannot be read ({error}). Give valid YAML, in UTF-8.") from None
     if not isinstance(typed, dict):
         raise SettingError(f"{config} must hold lines of `setting: value`, such as `components: 50`.")
     settings = {}

@@ -72,7 +72,7 @@ def summarise_collection(
     With `homes`, the tiles are dealt to those workers.
     """
     chunks = array.to_delayed().ravel()
-    tiles = []
+    tiles: list[Any] = []
     for index, tile in enumerate(tiling.tiles):
         total = None if earlier is None else earlier[index]
         total = opaque(total) if isinstance(total, Moments) else total

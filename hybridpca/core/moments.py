@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def marginals_of(
 
 def joined_marginals(*parts: Marginals) -> Marginals:
     """Those of all the features, from those of the tiles on the diagonal."""
-    columns = {
+    columns: dict[str, Any] = {
         name: np.concatenate([getattr(part, name) for part in parts]) for name in ("mean", "variance", "diagonal")
     }
     return parts[0]._replace(epsilon=max(part.epsilon for part in parts), **columns)

@@ -14,6 +14,7 @@ Names: TypeAlias = tuple[str, ...]
 
 BLOCK_BYTES = 64 << 20
 _BLOCK_ROWS = (1024, 1 << 17)
+_LARGEST = 1e140
 
 
 def is_sparse(rows: Any) -> bool:
@@ -60,8 +61,13 @@ def column_names(table: Any) -> Names | None:
     if not hasattr(table, "columns"):
         return None
     names = tuple(np.asarray(table.columns, dtype=object).tolist())
-    if not all(isinstance(name, str) for name in names):
+    others = [name for name in names if not isinstance(name, str)]
+    if len(others) == len(names):
         return None
+    if others:
+        raise InputError(
+            f"The column {others[0]!r} has a name that is not text, unlike others. Use rename(columns=str)."
+        )
     require_unique(names)
     return names
 
@@ -97,16 +103,24 @@ def as_rows(table: Any, width: int | None = None) -> Any:
 
 
 def first_gap(rows: Array) -> tuple[int, int] | None:
-    """Row and column of the first value that is NaN or infinite."""
-    if rows.dtype.kind != "f" or (finite := np.isfinite(rows)).all():
+    """Row and column of the first value that is NaN, infinite, or too large to square."""
+    if rows.dtype.kind != "f" or not rows.size:
         return None
-    row, column = np.argwhere(~finite)[0]
+    with np.errstate(all="ignore"):
+        lines = rows.T if rows.flags.f_contiguous else rows
+        # One product clears nearly all rows, and faster than a test of each value.
+        if rows.dtype.itemsize >= 4 and float(np.vecdot(lines, lines).max()) < _LARGEST**2:
+            return None
+        usable = np.abs(rows) < np.float64(_LARGEST)
+    if usable.all():
+        return None
+    row, column = np.argwhere(~usable)[0]
     return int(row), int(column)
 
 
 def require_finite(rows: Array, first_row: int = 0) -> None:
     if gap := first_gap(rows):
         raise InputError(
-            f"Row {first_row + gap[0]}, column {gap[1]} is {rows[gap]}, but features cannot be NaN or infinity. "
-            "Fill or drop such values first."
+            f"Row {first_row + gap[0]}, column {gap[1]} is {rows[gap]}, but features cannot be NaN, infinity, "
+            f"or so large that their squares overflow ({_LARGEST}). Fill or drop such values first."
         )

@@ -10,7 +10,7 @@ from hybridpca.core.tiling import Tile
 from hybridpca.core.triangle import Layout
 from hybridpca.errors import InputError
 
-TOO_LARGE = "Some values are beyond 1e150, so their squares overflow. Rescale or drop them."
+TOO_LARGE = "Some values are so large that their squares overflow. Rescale or drop them."
 
 _CACHED_VALUES = 1 << 17
 _MOST_SLAB_ROWS = 8192

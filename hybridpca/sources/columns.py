@@ -17,6 +17,7 @@ class Choices:
     id: str | None = None
     ignore: Names = ()
     model: Model | None = None
+    header: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Columns:
 def choose_columns(table: TableFile, choices: Choices) -> Columns:
     require_unique(table.names)
     label = table.file.label
+    if not table.has_rows:
+        raise InputError(f"{label} has a header but no rows. Give a file with rows.")
     # A comma separates names, unless a column is really called that.
     ignored = [name for given in choices.ignore for name in ([given] if given in table.names else given.split(","))]
     named = [
@@ -39,7 +42,9 @@ def choose_columns(table: TableFile, choices: Choices) -> Columns:
     ]
     for option, name in named:
         if name is not None and name not in table.names:
-            close = get_close_matches(name, table.names, n=1)
+            close = [other for other in table.names if other.lower() == name.lower()] or get_close_matches(
+                name, table.names
+            )
             hint = f"Did you mean {close[0]!r}?" if close else f"Its columns are {listed(table.names, 12)}."
             raise InputError(f"{option} names {name!r}, but {label} has no such column. {hint}")
     selection = Selection((), choices.time, choices.id)

@@ -1,9 +1,8 @@
 """CSV files, read by byte ranges."""
 
 import csv
-import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import islice
 from typing import IO
@@ -12,9 +11,10 @@ import pyarrow as pa
 import pyarrow.compute
 import pyarrow.csv
 from fsspec.compression import compr
+from fsspec.implementations.local import LocalFileSystem
 
 from hybridpca.errors import InputError
-from hybridpca.sources.csv_dialect import MISSING, Dialect, sniff
+from hybridpca.sources.csv_dialect import MISSING, Dialect, records, sniff
 from hybridpca.sources.splits import Block, File, Selection, Split, block_from_table
 
 _SAMPLE_BYTES = 1 << 20
@@ -27,18 +27,22 @@ MOST_LINE_BYTES = 16 << 20
 class CsvFile:
     least_rows = 0
 
-    def __init__(self, file: File, compression: str | None) -> None:
+    def __init__(self, file: File, compression: str | None, header: bool | None, known_names: Collection[str]) -> None:
         self.file = file
         self._compression = compression
         with _open(file, compression) as stream:
             sample = _sample(stream, file)
-        self._dialect, self.not_numeric, self.number_like = sniff(sample, file.label)
+        self._dialect, self.not_numeric, self.number_like, self.has_rows = sniff(
+            sample, file.label, header, known_names
+        )
         self.names, self.named = self._dialect.names, self._dialect.named
+        titles = self._dialect.title_lines
+        self.notes = [f"Passing over a title in {file.label}, up to line {titles}."] if titles else []
 
     def splits(self, selection: Selection) -> Iterator[Split]:
         file, dialect = self.file, self._dialect
         size = min(max(file.size // 8, _RANGE_BYTES[0]), _RANGE_BYTES[1])
-        if self._compression is None and not dialect.quoted:
+        if self._compression is None and not (dialect.quoted or self._quoted_later()):
             for start in range(dialect.body_offset, file.size, size):
                 stop = min(start + size, file.size)
                 yield Split(partial(_read_range, file, dialect, start, stop, selection), stop - start)
@@ -51,6 +55,13 @@ class CsvFile:
                 parse = partial(_parse, file, self._compression, dialect, data, offset, selection)
                 yield Split(parse, raw.tell() - consumed, holds_data=True)
                 offset, consumed = offset + len(data), raw.tell()
+
+    def _quoted_later(self) -> bool:
+        """Only a local file is cheap to look through. In a remote one, a range that cuts a value is refused."""
+        if not isinstance(self.file.fs, LocalFileSystem):
+            return False
+        starts = range(self._dialect.body_offset, self.file.size, _SAMPLE_BYTES)
+        return any(b'"' in self.file.read(start, start + _SAMPLE_BYTES) for start in starts)
 
 
 def _open(file: File, compression: str | None) -> IO[bytes]:
@@ -125,9 +136,14 @@ def _parse(
 
     try:
         table = _table(data, dialect, selection)
-        blank_rows = any(column.null_count for column in table.columns[:1])
+        blank_rows, count = any(column.null_count for column in table.columns[:1]), table.num_rows
     except pa.ArrowInvalid:
-        blank_rows = True
+        blank_rows, count = True, 0
+    if b'"' in data and count < data.count(dialect.newline) and (line := _open_quote(data, dialect)):
+        raise InputError(
+            f"{file.label}, line {_lines_before(file, compression, dialect, offset) + line}: a quote opens a value "
+            "that runs on over other rows. Close it, or write it twice inside a quoted value."
+        )
     if blank_rows:
         # Spreadsheets write an empty row as separators alone. Only a failed read pays for looking.
         data = re.sub(rb"(?:^|(?<=[\r\n]))[ \t%b]+(?=[\r\n]|\Z)" % re.escape(dialect.separator.encode()), b"", data)
@@ -183,6 +199,19 @@ def _lines_before(file: File, compression: str | None, dialect: Dialect, offset:
 
 def _line_of(data: bytes, dialect: Dialect, row: int) -> int:
     """The line on which a row ends, counted from 1. Empty lines and quoted line breaks set the two apart."""
-    reader = csv.reader(io.StringIO(data.decode(errors="replace"), newline=""), delimiter=dialect.separator)
-    next(islice(filter(None, reader), row, None), None)
-    return reader.line_num
+    found = next(islice(records(data.decode(errors="replace"), dialect.separator), row, None), None)
+    return found.end if found else data.count(dialect.newline)
+
+
+def _open_quote(data: bytes, dialect: Dialect) -> int | None:
+    """The line of a stray quote. The value that it opens would swallow rows without any error."""
+    line, separators = 1, len(dialect.names) - 1
+    try:
+        for cells, end in records(data.decode(errors="replace"), dialect.separator):
+            inner = (text for cell in cells for text in cell.splitlines()[1:]) if end > line else ()
+            if any(text.count(dialect.separator) >= separators for text in inner):
+                return line
+            line = end + 1
+    except csv.Error:
+        return line
+    return None

@@ -31,8 +31,9 @@ class FileSource:
 
     def __init__(self, inputs: Sequence[str], choices: Choices, storage_options: StorageOptions = None) -> None:
         self.files = [file for url in inputs for file in _expand(url, storage_options)]
-        self._tables = [_open(file) for file in self.files]
-        first = self._tables[0]
+        self._tables = [_open(file, choices) for file in self.files]
+        first = next((table for table in self._tables if table.has_rows), self._tables[0])
+        self.notes = [note for table in self._tables for note in table.notes]
         self.columns = choose_columns(first, choices)
         self._selections = [match_columns(table, first, self.columns) for table in self._tables]
         self.has_names = first.named
@@ -63,14 +64,18 @@ def _suffix(path: str) -> str:
     return (name.with_suffix("") if infer_compression(path) else name).suffix
 
 
-def _open(file: File) -> TableFile:
+def _open(file: File, choices: Choices) -> TableFile:
     suffix, compression = _suffix(file.path), infer_compression(file.path)
     with reaching(file.url, InputError):
         if suffix in _TEXT:
-            return CsvFile(file, compression)
+            return CsvFile(file, compression, choices.header, _names_given(choices))
         if suffix in _BINARY and not compression:
             return _BINARY[suffix](file)
     raise InputError(f"{file.label} is not named as a file that can be read. Give .csv, .csv.gz, .parquet or .npy.")
+
+
+def _names_given(choices: Choices) -> list[str]:
+    return [name for name in (choices.time, choices.id, *choices.ignore) if name]
 
 
 def _expand(url: str, options: StorageOptions) -> list[File]:
@@ -104,7 +109,8 @@ def _data_files(found: dict[str, dict[str, object]], folder: str) -> dict[str, d
     return {
         name: info
         for name, info in found.items()
-        if _suffix(name) in (".csv", ".tsv", *_BINARY) and not re.search(r"/[._]", name[len(folder.rstrip("/")) :])
+        if _suffix(name) in (*_TEXT, *_BINARY)
+        and not re.search(r"/([._]|README|LICENSE)", name[len(folder.rstrip("/")) :])
     }
 
 

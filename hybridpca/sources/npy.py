@@ -29,10 +29,14 @@ class NpyFile:
                 f"{file.label} holds a {shape} array of {dtype}, but must hold real numbers as (rows, features). "
                 "Reshape or convert it, and save it again."
             )
-        if file.size < offset + shape[0] * shape[1] * dtype.itemsize:
-            raise InputError(f"{file.label} is too short for its {shape} array. Copy or save it again.")
+        if file.size != (size := offset + shape[0] * shape[1] * dtype.itemsize):
+            raise InputError(
+                f"{file.label} has {file.size:,} bytes, but its {shape} array takes {size:,}. "
+                "It is cut short, or holds several arrays. Save one array to it again."
+            )
         self._array = _StoredArray(file, offset, shape[0], shape[1], dtype, by_column)
-        self.least_rows = shape[0]
+        self.least_rows, self.has_rows = shape[0], True
+        self.notes: list[str] = []
         self.names = numbered_names(shape[1])
 
     def splits(self, selection: Selection) -> Iterator[Split]:

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hybridpca.errors import InputError
 from hybridpca.sources.splits import SPLIT_BYTES, Block, File, Selection, Split, block_from_table
 
 # A row group cannot be entered in the middle. One larger than this is read in batches by the driver.
@@ -19,7 +20,8 @@ class ParquetFile:
     def __init__(self, file: File) -> None:
         self.file = file
         schema = _metadata(file).schema.to_arrow_schema()
-        self.least_rows = _metadata(file).num_rows
+        self.least_rows, self.has_rows = _metadata(file).num_rows, True
+        self.notes: list[str] = []
         self.names = tuple(schema.names)
         self.not_numeric = {
             field.name: f"values of type {field.type}"
@@ -33,6 +35,11 @@ class ParquetFile:
 
     def splits(self, selection: Selection) -> Iterator[Split]:
         metadata = _metadata(self.file)
+        if unusable := [name for name in selection.features if name in self.not_numeric]:
+            raise InputError(
+                f"In {self.file.label}, {unusable[0]!r} holds {self.not_numeric[unusable[0]]}, but it is a feature "
+                "and must hold numbers. Convert that column."
+            )
         row_bytes = self._value_bytes * len(selection.features) + 8 * len(selection.labels)
         file_bytes_a_row = self.file.size / max(metadata.num_rows, 1)
         for groups, first_row, count in _runs(metadata, max(1, SPLIT_BYTES // row_bytes)):

@@ -64,6 +64,8 @@ class TableFile(Protocol):
     file: File
     names: Names
     least_rows: int  # how many rows it has, as far as that is known without reading them
+    has_rows: bool
+    notes: list[str]  # what the user should know of how it is read
     named: bool  # False if the names are made up, as x0, x1, ...
     not_numeric: dict[str, str]  # for each such column, what it holds
     number_like: set[str]  # those of them that look like numbers in another spelling
@@ -74,6 +76,10 @@ class TableFile(Protocol):
 def block_from_table(table: pa.Table, selection: Selection, locate: Callable[[int], str]) -> Block:
     """`locate` names a row of `table` by its place in the file."""
     labels = table.select(selection.labels)
+    # Each block would have a dictionary of its own.
+    labels = labels.cast(
+        pa.schema((f.name, f.type.value_type if pa.types.is_dictionary(f.type) else f.type) for f in labels.schema)
+    )
     if selection.time is not None:
         times = _as_times(table[selection.time], selection.time, locate)
         labels = labels.set_column(0, selection.time, times)

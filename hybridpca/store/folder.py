@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from hybridpca.errors import HybridPCAError, SettingError
+from hybridpca.errors import HybridPCAError, InputError, SettingError
 
 Location: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -28,9 +28,9 @@ def filesystem(url: Location, options: StorageOptions) -> tuple[Any, str]:
     try:
         # With the listings cache, s3fs would never see what another process writes.
         found: tuple[Any, str] = fsspec.url_to_fs(os.fspath(url), **{**(options or {}), "use_listings_cache": False})
-    except (ValueError, ImportError) as error:
+    except (ValueError, TypeError, ImportError) as error:
         raise SettingError(
-            f"Cannot open {shown(url)}: {error}. Use a path or a URL such as s3://bucket/key."
+            f"Cannot open {shown(url)}: {error}. Use a path or a URL such as s3://bucket/key, and check its options."
         ) from error
     return found
 
@@ -44,6 +44,8 @@ def reaching(url: Location, failure: type[HybridPCAError]) -> Iterator[None]:
         raise
     except Exception as error:
         remedy = "the address, the endpoint and the credentials" if "://" in os.fspath(url) else "the path"
+        if failure is InputError and not isinstance(error, FileNotFoundError | PermissionError):
+            remedy = f"that the file is whole and is what its name says, and {remedy}"
         cause = str(error).replace(os.fspath(url), shown(url)).rstrip(".")
         raise failure(f"Cannot use {shown(url)}: {type(error).__name__}: {cause}. Check {remedy}.") from error
 

@@ -97,7 +97,7 @@ class Store:
         with reaching(self._url, SnapshotError):
             while True:
                 snapshot = self._after(self._latest(), model)
-                if self._folder.create(_name(snapshot.model.version), encode(snapshot)):
+                if self._claim(snapshot):
                     break
             self._written = snapshot
             self._point_to_latest(snapshot.model.version)
@@ -114,6 +114,21 @@ class Store:
             return self.publish(model)
         same = np.array_equal(stored.components, model.components) and np.array_equal(stored.mean, model.mean)
         return stored if same else self.publish(model)
+
+    def _claim(self, snapshot: Snapshot) -> bool:
+        version = snapshot.model.version
+        if not self._folder.create(_name(version), encode(snapshot)):
+            return False
+        # While this writer stalled, others may have used the number and retention freed it again. Retention goes
+        # from the oldest up, so the version before would then be gone too.
+        if version > 1:
+            overtaken = not self._folder.exists(_name(version - 1))
+        else:
+            overtaken = (versions := self.versions()) != list(range(1, len(versions) + 1))
+        if overtaken and max(self.versions(), default=0) > version:
+            self._folder.remove(_name(version))
+            return False
+        return True
 
     def _latest(self) -> int:
         """The highest version, or 0. latest.json is only a hint: a writer may have died before updating it."""
@@ -171,6 +186,6 @@ def _utc(at: Moment) -> np.datetime64:
             moment = moment.astimezone(UTC).replace(tzinfo=None)
         if isinstance(moment, datetime | np.datetime64):
             return np.datetime64(np.datetime64(moment).astype("datetime64[us]"))
-    except ValueError:
+    except (ValueError, OverflowError):
         pass
     raise SettingError(f"at is {at!r}, but must be a time such as '2026-05-01T10:00Z'.")

@@ -66,8 +66,13 @@ class Intake:
         self._needs = {"times": needs_times, "keys": needs_keys}
         self._partitions = partitions
         self.width = init.n_features if init else None
-        self.names: Names | None = init.feature_names if init else None
-        self._settled = False
+        self._init_names = init.feature_names if init else None
+        self.names: Names | None = self._init_names
+        self.settled = False
+
+    def settle(self, width: int) -> None:
+        """The batch that was last checked has started the stream, and all others must match it."""
+        self.width, self.settled = width, True
 
     def check(self, item: Any) -> Batch:
         """`item` with NumPy arrays throughout. Only `X` may share memory with the caller."""
@@ -80,7 +85,7 @@ class Intake:
             )
         if not isinstance(batch.X, np.ndarray) and np.shape(batch.X) == (0,):
             batch = Batch(np.empty((0, self.width or 1)), None, batch.partition, caught_up=batch.caught_up)
-        rows = dense(as_rows(by_name(batch.X, self.names), self.width))
+        rows = dense(as_rows(by_name(batch.X, self.names if self.settled else self._init_names), self.width))
         count = len(rows)
         require_finite(rows)
         for name, needed in self._needs.items():
@@ -91,8 +96,8 @@ class Intake:
         keys = batch.keys
         if keys is not None:
             keys = _one_a_row("keys", np.array(keys) if np.ndim(keys) else np.full(count, keys), count)
-        if count and not self._settled:
-            self.width, self.names, self._settled = rows.shape[1], self.names or column_names(batch.X), True
+        if count and not self.settled:
+            self.names = self._init_names or column_names(batch.X)
         return Batch(rows, times, int(batch.partition), ids, keys, batch.caught_up)
 
 

@@ -11,6 +11,8 @@ from hybridpca.errors import HybridPCAError
 
 Result = TypeVar("Result")
 
+_LANE_THREAD = "hybridpca-lane-"
+
 
 def done(value: Result) -> Future[Result]:
     future: Future[Result] = Future()
@@ -43,6 +45,9 @@ class Crew:
     def close(self) -> None:
         """Let running jobs end, drop those that wait, and give up the workers."""
         self.fail(HybridPCAError("The stream has ended, so it takes no more rows. Build a new one."))
+        if threading.current_thread().name.startswith(_LANE_THREAD):
+            # A lane cannot wait for itself. Whoever next hears the failure closes the rest.
+            return
         with self._closing:
             for lane in self._lanes:
                 lane.stop()
@@ -55,7 +60,7 @@ class Lane:
     def __init__(self, crew: Crew, name: str, depth: int) -> None:
         self._crew = crew
         self._depth = depth
-        self._thread = None if crew.workers.inline else ThreadPoolExecutor(1, f"hybridpca-{name}")
+        self._thread = None if crew.workers.inline else ThreadPoolExecutor(1, _LANE_THREAD + name)
         self._pending: deque[Future[Any]] = deque()
 
     @property

@@ -109,6 +109,7 @@ class Learner:
 
     def _learn(self, request: _Request) -> Model:
         if self.newest is not None and request.n_rows <= self.newest.n_components:
+            self.thin_windows += 1
             return self.newest
         moments = self._with_decay(self._site.merge(request.panes))
         if self._plan.decay and request.refreshed_at is None:

@@ -70,7 +70,6 @@ class LiveJob:
         self._in_flight = InFlight(crew.workers)
         self._lock = threading.RLock()
         self._busy_seconds = 0.0
-        self._started = False
         self._round: Round | None = None
         self._recycler = Recycler(2 * len(crew.workers.hosts))
         self._reached = BEFORE_ALL
@@ -78,7 +77,7 @@ class LiveJob:
 
     @property
     def starting_model(self) -> Model | None:
-        starting = self._scores.starting if self._started else None
+        starting = self._scores.starting if self._intake.settled else None
         return starting.result() if starting else None
 
     def accept(self, item: Any, receipt: Callable[[], None] | None = None) -> None:
@@ -86,14 +85,14 @@ class LiveJob:
         with self._lock:
             self._crew.raise_failure()
             batch = self._intake.check(item)
-            if len(batch.X) and not self._started:
+            if len(batch.X) and not self._intake.settled:
                 self._start(batch.X.shape[1])
             with self._working() as now:
                 self._take(batch, now, receipt)
 
     def tick(self) -> None:
         """Do what time alone brings about: send waiting rows to be scored, and pass over idle partitions."""
-        if self._started and self._crew.failure is None and self._lock.acquire(blocking=False):
+        if self._intake.settled and self._crew.failure is None and self._lock.acquire(blocking=False):
             try:
                 with self._working() as now:
                     until = self._reached if self._plan.window.by_count else self._watermark.advance(now) + 1
@@ -107,7 +106,7 @@ class LiveJob:
     def flush(self) -> None:
         """Close every window, and wait until all has gone out."""
         with self._lock, self._working():
-            if self._started:
+            if self._intake.settled:
                 self._send()
                 self._scores.release(force=True)
                 self._advance(AFTER_ALL)
@@ -141,7 +140,7 @@ class LiveJob:
             self._versions,
             lambda s: self._outputs.send("scores", s),
         )
-        self._started = True
+        self._intake.settle(width)
 
     def _publish(self, model: Model) -> Model:
         published = self._versions.publish(model)
@@ -172,7 +171,7 @@ class LiveJob:
                 self._advance(min(until, int(earliest_left[start])))
         if receipt is not None:
             self._receipts.append((self._reached, receipt))
-        if self._started:
+        if self._intake.settled:
             self._advance(until)
 
     def _ticks_to_learn(self, batch: Batch) -> tuple[Array, int | None]:

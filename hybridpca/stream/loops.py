@@ -1,36 +1,33 @@
-"""Living with streamz's event loops. A loop must never block, and must never be left with a dead queue."""
+"""Living with streamz's event loops, on which a node must never block and a queue dies with its first error."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import streamz
+from streamz import core
 
-from hybridpca.errors import HybridPCAError
-
-# These pass items on from a task of their own, which an exception would end without a word.
-_DETACHING = (
-    streamz.Source,
-    streamz.core.buffer,
-    streamz.core.delay,
-    streamz.core.latest,
-    streamz.core.timed_window,
-)
 _POLL_SECONDS = 0.01
-_STUCK_SECONDS = 30
 
 
 def ancestors(node: Any) -> Iterator[Any]:
     """Every node upstream, nearest first."""
-    level = list(node.upstreams)
-    while level:
-        yield from level
-        level = [upstream for parent in level for upstream in parent.upstreams]
+    return _reachable(node, "upstreams")
 
 
-def is_detached(node: Any) -> bool:
-    """Whether an exception in `node` would miss the caller of `emit`."""
-    return any(isinstance(ancestor, _DETACHING) for ancestor in ancestors(node))
+def descendants(node: Any) -> Iterator[Any]:
+    return _reachable(node, "downstreams")
+
+
+def _reachable(node: Any, way: str) -> Iterator[Any]:
+    found = [node]
+    for current in found:
+        for other in list(getattr(current, way)):
+            if other not in found:
+                found.append(other)
+                yield other
 
 
 def run_on(loop: Any, coroutine: Any) -> None:
@@ -41,7 +38,7 @@ def emit_and_wait(stream: Any, item: object) -> None:
     """Emit from a thread that is not the loop's, and feel the backpressure of what follows."""
 
     async def emit() -> None:
-        await asyncio.gather(*stream._emit(item))
+        await stream.emit(item, asynchronous=True)
 
     if stream.loop is None:
         stream._emit(item)
@@ -49,15 +46,69 @@ def emit_and_wait(stream: Any, item: object) -> None:
         run_on(stream.loop, emit())
 
 
-async def drain_buffers(node: Any, busy: Callable[[], bool]) -> None:
-    """Wait until the `buffer` nodes upstream have passed on what they hold."""
-    queues = [ancestor.queue for ancestor in ancestors(node) if isinstance(ancestor, streamz.core.buffer)]
-    waiting, still_seconds = 0, 0.0
-    while queues:
-        before, waiting = waiting, sum(queue.qsize() for queue in queues)
-        await asyncio.sleep(_POLL_SECONDS)
-        if not waiting and not busy():
-            return
-        still_seconds = 0 if busy() or waiting != before else still_seconds + _POLL_SECONDS
-        if still_seconds > _STUCK_SECONDS:
-            raise HybridPCAError(f"{waiting} batches are stuck in a buffer upstream. Look for an error after it.")
+def _held_items(node: Any) -> int | None:
+    """How many items a node will pass on from a task of its own; None if it has no such task."""
+    if isinstance(node, core.buffer | core.delay):
+        return int(node.queue.qsize())
+    if isinstance(node, core.timed_window | core.timed_window_unique):
+        return len(node._buffer)
+    if isinstance(node, core.partition) and node._timeout is not None:
+        return sum(map(len, node._buffer.values()))
+    return 0 if isinstance(node, core.latest | streamz.Source) else None
+
+
+class Queues:
+    """Watches nodes that pass items on from a task of their own, so that errors after them are heard."""
+
+    def __init__(self, report: Callable[[Exception], None]) -> None:
+        self._report = report
+        self._nodes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._passing = 0
+
+    def __bool__(self) -> bool:
+        return len(self._nodes) > 0
+
+    def watch(self, nodes: Iterable[Any]) -> None:
+        for node in nodes:
+            if node not in self._nodes and _held_items(node) is not None:
+                self._nodes.add(node)
+                node._emit = partial(self._pass_on, node._emit, isinstance(node, streamz.Source))
+
+    def drain(self) -> None:
+        """Wait, off the loop, until the nodes have passed on what they hold."""
+        for loop in {node.loop for node in self._nodes}:
+            run_on(loop, self._drained())
+
+    async def _drained(self) -> None:
+        quiet_polls = 0
+        # Twice, since an item is briefly in neither a queue nor a node.
+        while quiet_polls < 2:
+            quiet_polls = 0 if self._passing or any(map(_held_items, self._nodes)) else quiet_polls + 1
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _pass_on(self, emit: Callable[..., list[Any]], is_source: bool, item: object, metadata: Any = None) -> Any:
+        async def watched() -> None:
+            try:
+                await asyncio.gather(*emit(item, metadata=metadata))
+            except Exception as error:
+                self._report(error)
+                # A source should stop. A queue must live on, or whoever fills it would block for good.
+                if is_source:
+                    raise
+            finally:
+                self._passing -= not is_source
+
+        self._passing += not is_source
+        return [asyncio.ensure_future(watched())]
+
+
+def check_before_emitting(node: Any, check: Callable[[], None]) -> None:
+    """Run `check` whenever an item enters the pipeline of `node`, before anything takes the item."""
+
+    def checked(emit: Callable[..., Any], item: object, metadata: Any = None) -> Any:
+        check()
+        return emit(item, metadata=metadata)
+
+    for root in ancestors(node):
+        if not root.upstreams:
+            root._emit = partial(checked, root._emit)

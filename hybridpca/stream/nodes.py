@@ -1,10 +1,9 @@
 """The streamz nodes: `rescale`, `windowed_pca` and `sink_to_snapshots`."""
 
 import copy
-import logging
 import threading
 import weakref
-from collections.abc import Callable
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -28,8 +27,6 @@ from hybridpca.stream.versions import Versions
 from hybridpca.windows.window import Window
 
 __all__ = ["Batch", "ScoredBatch", "rescale", "sink_to_snapshots", "windowed_pca"]
-
-log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.02
 
@@ -131,12 +128,15 @@ class windowed_pca(Stream):
         self.versions = Versions(init)
         partitions = dealer.partitions if dealer else partitions
         router = make_router(dealer.routing if dealer else "rescale", partitions or 1, self._crew.workers.hosts)
-        self._job = LiveJob(plan, partitions, self._crew, router, self.versions, _Outputs(self))
+        self._outputs = _Outputs(self, self._crew)
+        self._job = LiveJob(plan, partitions, self._crew, router, self.versions, self._outputs)
         self._off_loop = ThreadPoolExecutor(1, "hybridpca-intake")
-        self._queued = 0
         self._flushed = False
-        self._unreported: Exception | None = None
-        self._guards = self._guard_sources() if loops.is_detached(self) else []
+        self._unheard: deque[Exception] = deque(maxlen=1)
+        self._queues = loops.Queues(self._unheard.append)
+        self._queues.watch(loops.ancestors(self))
+        if self._queues:
+            loops.check_before_emitting(self, partial(_raise_unheard, self._unheard))
         self._stopped = threading.Event()
         threading.Thread(target=_keep_ticking, args=(self._job, self._crew, self._stopped), daemon=True).start()
         weakref.finalize(self, self._stopped.set)
@@ -166,59 +166,31 @@ class windowed_pca(Stream):
         if self.loop is None:
             self._job.accept(x, receipt)
             return []
-        self._queued += 1
         # The caller may reuse its buffer before the other thread has read it.
-        taken = self.loop.run_in_executor(self._off_loop, self._accept_off_loop, copy.deepcopy(x), receipt)
-        taken.add_done_callback(self._dequeued)
-        return taken
+        return self.loop.run_in_executor(self._off_loop, self._job.accept, copy.deepcopy(x), receipt)
 
     def flush(self) -> Any:
         """End the input: close what is open, wait, and raise what failed. In an asynchronous stream, await it."""
-        if self.loop is None:
-            return self._flush()
-        return self._flush_from_loop() if self.asynchronous else loops.run_on(self.loop, self._flush_from_loop())
+        return self.loop.run_in_executor(None, self._flush) if self.asynchronous else self._flush()
 
     def close(self) -> None:
         """Stop without closing the open windows."""
         self._stopped.set()
         self._crew.close()
 
-    async def _flush_from_loop(self) -> None:
-        await loops.drain_buffers(self, lambda: self._queued > 0)
-        await self.loop.run_in_executor(self._off_loop, self._flush)
-
     def _flush(self) -> None:
         if not self._flushed:
             try:
+                self._queues.drain()
+                # Behind the batches that are still on their way in.
+                self._off_loop.submit(int).result()
                 self._job.flush()
+                self._outputs.queues.drain()
+                self._crew.raise_failure()
                 self._flushed = True
             finally:
                 self.close()
-        if self._unreported is not None:
-            raise self._unreported
-
-    def _dequeued(self, _: object) -> None:
-        self._queued -= 1
-
-    def _accept_off_loop(self, item: Any, receipt: Callable[[], None] | None) -> None:
-        try:
-            self._job.accept(item, receipt)
-        except Exception as error:
-            if not self._guards:
-                raise
-            if self._unreported is None:
-                log.error("windowed_pca failed: %s", error)
-                self._unreported = error
-
-    def _guard_sources(self) -> list[Stream]:
-        """Make the next `emit` raise what could not be raised through a queue."""
-
-        def raise_unreported(_: object) -> None:
-            if self._unreported is not None:
-                raise self._unreported
-
-        roots = [ancestor for ancestor in loops.ancestors(self) if not ancestor.upstreams]
-        return [root.filter(raise_unreported) for root in roots]
+        _raise_unheard(self._unheard)
 
 
 class sink_to_snapshots(Sink):
@@ -260,7 +232,8 @@ class sink_to_snapshots(Sink):
 class _Outputs:
     """The node's streams, one item at a time. It holds the node weakly, so that a dropped node stops its job."""
 
-    def __init__(self, node: windowed_pca) -> None:
+    def __init__(self, node: windowed_pca, crew: Crew) -> None:
+        self.queues = loops.Queues(crew.fail)
         streams = {"models": node, "scores": node.scores, "late": node.late, "rejected": node.rejected}
         self._streams = weakref.WeakValueDictionary(streams)
         self._lock = threading.RLock()
@@ -269,8 +242,18 @@ class _Outputs:
         return len(self._streams[channel].downstreams) > 0
 
     def send(self, channel: Channel, item: object) -> None:
+        stream = self._streams[channel]
         with self._lock:
-            loops.emit_and_wait(self._streams[channel], item)
+            if stream.loop is not None:
+                self.queues.watch(loops.descendants(stream))
+            loops.emit_and_wait(stream, item)
+
+
+def _raise_unheard(errors: deque[Exception]) -> None:
+    if errors:
+        error = errors.pop()
+        error.add_note("This came from an earlier batch, behind a queue. A batch that was just emitted was not taken.")
+        raise error
 
 
 def _keep_ticking(job: LiveJob, crew: Crew, stopped: threading.Event) -> None:

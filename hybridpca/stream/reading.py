@@ -64,8 +64,13 @@ def _conformed(labels: pa.Table, schema: pa.Schema) -> pa.Table:
     if labels.schema == schema:
         return labels
     try:
+        if any(
+            pa.types.is_integer(kind) and not pa.types.is_integer(other)
+            for kind, other in zip(schema.types, labels.schema.types, strict=True)
+        ):
+            raise TypeError("whole numbers, and then other values")
         return labels.rename_columns(schema.names).cast(schema)
-    except pa.ArrowException as error:
+    except (pa.ArrowException, TypeError) as error:
         raise InputError(f"The inputs' time or id columns differ in type ({error}). Make them alike.") from None
 
 

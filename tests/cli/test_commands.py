@@ -74,6 +74,13 @@ def test_a_replay_with_every_option_does_not_depend_on_the_workers(frame):
     assert_rows_follow_from_their_versions(output, frame, "store2")
 
 
+def test_unsorted_parquet_with_a_categorical_id(frame):
+    frame = frame[::-1].reset_index(drop=True)
+    frame.astype({"id": "category"}).to_parquet("rows.parquet")
+    command("run", "rows.parquet", *RUN, "--store", "store", "--out", "out.csv")
+    assert_rows_follow_from_their_versions(pd.read_csv("out.csv"), frame, "store")
+
+
 def test_rows_before_a_first_model_that_comes_only_at_the_end(frame):
     command("run", "rows.csv", "--id-column", "id", "--window", "9999rows", "--store", "store", "--out", "out.csv")
     assert_rows_follow_from_their_versions(pd.read_csv("out.csv"), frame, "store")

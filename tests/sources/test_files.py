@@ -21,6 +21,7 @@ CLEAN = FRAME.to_csv(index=False, lineterminator="\n")
 @pytest.fixture(autouse=True)
 def small_splits(monkeypatch):
     monkeypatch.setattr(csv_file, "_RANGE_BYTES", (997, 997))
+    monkeypatch.setattr(csv_file, "_SAMPLE_BYTES", 4000)
     monkeypatch.setattr(npy, "SPLIT_BYTES", 1000)
     monkeypatch.setattr(parquet, "SPLIT_BYTES", 2000)
     monkeypatch.setattr(parquet, "_MOST_GROUP_BYTES", 4000)
@@ -44,6 +45,8 @@ SAVED = {
     "all quoted": FRAME.to_csv(index=False, quoting=1),
     "pandas index": FRAME.to_csv(),
     "title": "Pump 7\n\n" + CLEAN,
+    "padded title": "Pump 7,,,\n,,,\n" + CLEAN,
+    "a quote far down": FRAME.assign(note=["ok"] * 299 + ["two\nlines"]).to_csv(index=False),
     "empty rows": CLEAN.replace("\n2026-01-01 00:01:00", "\n\n,,,\n2026-01-01 00:01:00") + ",,,\n\n",
     "notes over lines": FRAME.assign(note='one "two",\nthree').to_csv(index=False),
     "zone": FRAME.assign(time=FRAME.time.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")).to_csv(index=False),
@@ -65,6 +68,14 @@ def test_csv_as_people_save_it(tmp_path, form, compressed):
 def test_csv_of_bare_numbers(tmp_path, header):
     pd.DataFrame(X).to_csv(tmp_path / "rows.csv", header=header, index=False)
     np.testing.assert_array_equal(read(tmp_path / "rows.csv")[0], X)
+
+
+@pytest.mark.parametrize("first_row", ["400,402,404", "1.5,ERR,2.5"])
+def test_a_first_row_that_could_be_names_or_values(tmp_path, first_row):
+    (tmp_path / "rows.csv").write_text(first_row + "\n3,2,1" * 20)
+    with pytest.raises(HybridPCAError, match="--header or --no-header"):
+        read(tmp_path / "rows.csv")
+    assert read(tmp_path / "rows.csv", header=True)[2].columns.names == tuple(first_row.split(","))
 
 
 @pytest.mark.parametrize("group_rows", [20, 300])
@@ -118,6 +129,14 @@ def with_line_200(text):
         ("a.csv", 'time,a,b\n2026-01-01,1,"1,200"\n', "decimals or thousands"),
         ("a.csv", "time,a\n2026-01-01,on\n", "no columns of numbers"),
         ("a.csv", "", "is empty"),
+        ("a.csv", "time,a\n", "no rows"),
+        ("a.csv", CLEAN + "2026-01-01,1,2,3,4\n", "line 302 has 5 fields"),
+        ("a.csv", "time,a,b\n2026-01-01,1,2\n" + CLEAN, "line 3 has 4 fields"),
+        (
+            "a.csv",
+            CLEAN.replace("\n", ",ok\n").replace("ok\n2026-01-01 00:01:00", '"5 inch\n2026-01-01'),
+            "line 61: a quote",
+        ),
         ("a.csv", CLEAN.encode("utf-16"), "not UTF-8"),
         ("a.parquet", "time,a\n", "a.parquet.*Parquet"),
         ("a.npy", "time,a\n", "a.npy"),

@@ -106,6 +106,24 @@ def test_retention_keeps_the_newest(place):
         place.load(version=3)
 
 
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_stalled_writer_does_not_reuse_a_number_that_retention_freed(place, monkeypatch, earlier):
+    slow = Store(place.url, place.options)
+    create = slow._folder.create
+
+    def stall(name, data):
+        monkeypatch.undo()
+        for _ in range(3):
+            place.save(keep=1)
+        return create(name, data)
+
+    for _ in range(earlier):
+        place.save()
+    monkeypatch.setattr(slow._folder, "create", stall)
+    assert slow.publish(MODEL).version == place.load().version == earlier + 4
+    assert slow.versions() == [earlier + 3, earlier + 4]
+
+
 def test_the_model_in_force_at_a_time_even_after_a_replay_of_older_data(tmp_path):
     hour = np.datetime64("2026-05-01T00", "h")
     for end in [10, 11, 12, 13, 5, 6]:

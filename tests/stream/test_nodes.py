@@ -218,6 +218,7 @@ def test_memory_does_not_grow_with_the_stream(client):
     [
         (Batch(X[:5] * np.nan, seconds(range(5))), "Row 0, column 0"),
         (Batch(X[:5, :3], seconds(range(5))), "3 features, but 6"),
+        (Batch(X[:5] * 1e200, seconds(range(5))), "overflow"),
         (Batch(X[:5]), "no times"),
         (Batch(X[:5], seconds(range(4))), "5 rows, but its times"),
         (Batch(X[:5], np.arange(5)), "must be datetime64"),
@@ -280,6 +281,70 @@ def test_flush_waits_for_a_buffer_on_the_dask_clients_own_loop(clients):
         source.emit(batch)
     node.flush()
     assert_is_pca_of(models[1], X[500:])
+
+
+@pytest.mark.parametrize(
+    "queue",
+    [
+        lambda rows: rows.delay(0.002),
+        lambda rows: rows.timed_window(0.3).filter(len),
+        lambda rows: rows.partition(30, timeout=0.2),
+    ],
+)
+def test_flush_waits_for_other_queues_too(queue):
+    source = streamz.Stream()
+    node = queue(source).map(np.atleast_2d).windowed_pca(2, Window("100rows"))
+    models = node.sink_to_list()
+    for row in X[:100]:
+        source.emit(row)
+    node.flush()
+    assert_is_pca_of(models[0], X[:100])
+
+
+@pytest.mark.parametrize("room", [2, 500])
+def test_a_buffer_after_the_node_is_waited_for_and_its_failures_are_heard(client, room, tmp_path):
+    source, node, _ = pipeline(2, Window("50rows"), client)
+    node.buffer(room).sink_to_snapshots(tmp_path)
+    source.emit(X)
+    node.flush()
+    assert load_model(tmp_path).version == 20
+
+    source, node, _ = pipeline(2, Window("50rows"), client)
+    node.scores.buffer(room).sink(fail)
+    with pytest.raises(ZeroDivisionError), node:
+        source.emit(X)
+
+
+def test_a_bad_batch_behind_a_buffer_is_reported_once_and_nothing_is_taken_twice():
+    source, other = streamz.Stream(), streamz.Stream()
+    node = source.buffer(4).windowed_pca(2, Window("100rows"))
+    models = other.buffer(5).sink_to_list()
+    node.sink(other.emit)
+    source.emit(X[:5] * np.nan)
+    time.sleep(0.3)
+    with pytest.raises(HybridPCAError, match="NaN"):
+        source.emit(X[:100])
+    source.emit(X[:100])
+    node.flush()
+    eventually(lambda: models)
+    assert node.counts.rows == 100
+
+
+def test_a_refused_first_batch_settles_nothing():
+    source, _, models = pipeline(3, Window("100rows"))
+    for columns, message in [(["a", "b"], "only 2 features"), (["a", "b", 3], "not text")]:
+        with pytest.raises(HybridPCAError, match=message):
+            source.emit(pd.DataFrame(X[:5, : len(columns)], columns=columns))
+    source.emit(X[:100])
+    assert_is_pca_of(models[0], X[:100])
+
+
+def test_a_sink_can_close_the_stream(client):
+    source, node, models = pipeline(2, Window("10rows"), client)
+    node.sink(lambda _: node.close())
+    with pytest.raises(HybridPCAError, match="has ended"), node:
+        source.emit(X)
+    assert len(models) == 1
 
 
 def test_an_asynchronous_stream(client):
