@@ -5,9 +5,20 @@ import platform
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from workflows.benchmarks import learning
+from workflows.benchmarks import learning, sketching, steps
 
-BENCHMARKS = {job.__name__: job for job in (learning.exact_stream, learning.memory)}
+BENCHMARKS = {
+    job.__name__: job
+    for job in (
+        learning.exact_stream,
+        learning.memory,
+        sketching.sketch,
+        steps.exact_fit,
+        steps.narrow_stream,
+        steps.scoring,
+        steps.warm_solve,
+    )
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Time hybridpca and its peers side by side.")

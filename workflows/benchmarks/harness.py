@@ -12,6 +12,7 @@ import streamz
 
 from hybridpca import Batch
 
+BARE = "bare `X.T @ X`"
 COMPONENTS = 50
 START = np.datetime64("2026-01-01T00:00", "us")
 
@@ -26,6 +27,10 @@ def generated(rows: int, width: int, dtype=np.float32, seed: int = 0) -> np.ndar
         np.matmul(rng.standard_normal(block.shape, dtype), mixing, out=block)
         block += 5
     return X
+
+
+def bare(X: np.ndarray) -> tuple[int, Callable[[], object]]:
+    return len(X), lambda: X.T @ X
 
 
 def seconds(job: Callable[[], object]) -> float:
@@ -90,4 +95,4 @@ def table(title: str, rates: dict[str, float], against: str, unit: str = "Rows a
 
 
 def verdict(what: str, measured: float, target: float) -> None:
-    print(f"- {what}: {measured:.3g}, target {target:g}: {'met' if measured >= target else 'MISSED'}", flush=True)
+    print(f"- {what}: {measured:.2f}, target {target:g}: {'met' if measured >= target else 'MISSED'}", flush=True)

@@ -3,14 +3,11 @@
 from functools import partial
 
 import dask.array as da
-import numpy as np
 from dask_ml.decomposition import PCA as DaskPCA
 from sklearn.decomposition import PCA, IncrementalPCA
 
 from hybridpca import Window
-from workflows.benchmarks.harness import COMPONENTS, generated, peak_growth, race, stream, table, verdict
-
-BARE = "bare `X.T @ X`"
+from workflows.benchmarks.harness import BARE, COMPONENTS, bare, generated, peak_growth, race, stream, table, verdict
 
 
 def incremental(kind, X, batch_rows):
@@ -31,7 +28,7 @@ def exact_stream():
         X, ours = generated(rows, width), "hybridpca, embedded cluster, tumbling"
         few, some = X[: rows // 15], X[:100_000]
         jobs = {
-            BARE: (len(some), partial(np.matmul, some.T, some)),
+            BARE: bare(some),
             ours: (rows, partial(stream, X, Window("1min"))),
             "hybridpca, embedded cluster, five panes": (rows, partial(stream, X, Window("5min", "1min"))),
             "hybridpca, in process, tumbling": (rows, partial(stream, X, Window("1min"), embedded=False)),

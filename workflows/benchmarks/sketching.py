@@ -1,0 +1,40 @@
+"""The sketch solver, through each interface."""
+
+from functools import partial
+
+import dask.array as da
+import numpy as np
+
+from hybridpca import HybridPCA, Window
+from workflows.benchmarks.harness import BARE, COMPONENTS, bare, generated, race, stream, table, verdict
+
+
+def captured(model, exact_covariance) -> float:
+    best = np.linalg.eigvalsh(exact_covariance)[-model.n_components :].sum()
+    return np.trace(model.components @ exact_covariance @ model.components.T) / best
+
+
+def sketch():
+    X, passes = generated(500_000, 3000), 4
+    pca, lazy = HybridPCA(COMPONENTS, solver="sketch"), da.from_array(X, chunks=(10_000, -1), name=False)
+    streamed = partial(stream, X, Window("1min"), rows_a_minute=len(X), passes=passes, solver="sketch")
+    rates = race(
+        {
+            BARE: bare(X[:40_000]),
+            "`fit`, Dask array": (len(X), partial(pca.fit, lazy)),
+            "`fit`": (len(X), partial(pca.fit, X)),
+            "streamz, learning": (passes * len(X), streamed),
+            "streamz, learning and scoring": (passes * len(X), partial(streamed, scored=True)),
+        },
+        rounds=2,
+    )
+    table("Sketch: 3,000 float32 features, 500,000 rows to a model", rates, BARE)
+    for name, target in (("`fit`", 18), ("streamz, learning", 14), ("streamz, learning and scoring", 8)):
+        verdict(name, rates[name] / rates[BARE], target)
+    covariance = sum((block := rows - X[0]).T @ block / float(len(X)) for rows in np.array_split(X, 50)).astype(float)
+    shift = X.mean(axis=0, dtype=float) - X[0]
+    covariance -= np.outer(shift, shift)
+    for name, model in (("`fit`", pca.model_), ("the stream", streamed(passes=1)[0])):
+        verdict(
+            f"Percent captured by {name} (estimated {100 * model.accuracy:.2f})", 100 * captured(model, covariance), 99
+        )
