@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from hybridpca import HybridPCA
-from hybridpca.cluster import blas_threads
+from hybridpca.core import blas_threads
 from tests.support import assert_is_pca_of, correlated
 
 

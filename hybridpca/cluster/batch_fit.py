@@ -1,15 +1,16 @@
 """A fit over arrays that are handed in one by one, in memory or as Dask collections."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from hybridpca.cluster import blas_threads, memory
+from hybridpca.cluster import memory
 from hybridpca.cluster.workers import LocalWorkers
+from hybridpca.core import blas_threads
 from hybridpca.core.factor import Factor, condense, join
 from hybridpca.core.model import Model
 from hybridpca.core.moments import Moments, merge
@@ -20,8 +21,6 @@ from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import slab_rows, summarise
 from hybridpca.core.tiling import Tiling
 from hybridpca.errors import InputError
-
-Summary = TypeVar("Summary")
 
 # Below this many multiplications, starting threads costs more than it saves.
 _THREADED_WORK = 1e8
@@ -130,18 +129,19 @@ class BatchFit:
             # Blocks of a fixed size, so that the sketch does not depend on the number of threads.
             spans = slabs(count, block_rows(width, working_dtype(rows.dtype)))
             jobs = [partial(fold, rows[s], every, self.spec.precision, (*seed, s.start), s.start) for s in spans]
-            self._absorb(join(*_in_threads(jobs)))
+            self._absorb(join(*blas_threads.in_threads(jobs)))
         elif self._on_dask:
             import dask.array as da
 
             self._reduce(da.from_array(rows, chunks=("auto", -1), name=False, asarray=False))
         else:
-            # Threads that each run a whole summary beat one threaded BLAS: centring is then parallel too.
             threads = max(1, min(blas_threads.current(), count // 256)) if count * width**2 > _THREADED_WORK else 1
             shares = list(slabs(count, -(-count // threads)))
             self._add_moments(
                 lambda tile: merge(
-                    *_in_threads([partial(summarise, rows[s], tile, self.spec.precision, s.start) for s in shares])
+                    *blas_threads.in_threads(
+                        [partial(summarise, rows[s], tile, self.spec.precision, s.start) for s in shares]
+                    )
                 )
             )
 
@@ -175,11 +175,3 @@ class BatchFit:
         tiles, count = dask_input.summarise_collection(array, self._tiling, self.spec.precision, self._tiles, homes)
         self._tiles = tiles if count else None
         return count - before
-
-
-def _in_threads(jobs: Sequence[Callable[[], Summary]]) -> list[Summary]:
-    threads = min(len(jobs), blas_threads.current())
-    if threads == 1:
-        return [job() for job in jobs]
-    with blas_threads.shared_among(threads) as pool:
-        return list(pool.map(lambda job: job(), jobs))

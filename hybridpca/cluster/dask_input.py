@@ -11,9 +11,9 @@ import dask.threaded
 import numpy as np
 from dask.system import CPU_COUNT
 
-from hybridpca.cluster import blas_threads
 from hybridpca.cluster.covariance import opaque
 from hybridpca.cluster.memory import Room
+from hybridpca.core import blas_threads
 from hybridpca.core.factor import Factor, join
 from hybridpca.core.moments import Moments, merge
 from hybridpca.core.rows import Array, as_rows, working_dtype

@@ -13,12 +13,12 @@ from distributed.client import FutureCancelledError
 from distributed.comm import get_address_host
 from distributed.scheduler import KilledWorker
 
-from hybridpca.cluster import blas_threads
 from hybridpca.cluster.covariance import solve_tiles
 from hybridpca.cluster.dask_input import cluster_room
 from hybridpca.cluster.embedded import embedded_cluster
 from hybridpca.cluster.memory import machine_room
 from hybridpca.cluster.workers import ClusterSpec, Ref
+from hybridpca.core import blas_threads
 from hybridpca.core.model import Model
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.tiling import Tiling

@@ -9,7 +9,7 @@ from dask.system import CPU_COUNT
 from distributed import Client, Scheduler, SpecCluster, Worker
 from distributed.comm.inproc import global_manager
 
-from hybridpca.cluster.blas_threads import thread_pool
+from hybridpca.core.blas_threads import thread_pool
 
 # The scheduler and every worker open an HTTP port even in-process, and by default on every interface.
 _LOOPBACK_ONLY = {"protocol": "inproc://", "dashboard": False, "dashboard_address": "127.0.0.1:0"}

@@ -10,8 +10,10 @@ from hybridpca.core.spec import PCASpec
 _LEAST_BUDGET = 4096
 _USUAL_COMPONENTS = 50
 # Aim to lose this part of what is allowed, since the loss is random and only estimated.
-_AIM = 2 / 3
+_AIM = 0.7
 _MOST_GROWTH = 64
+# One typical eigenvalue in place of them all understates the loss to those nearest the components.
+_MARGIN = 1.15
 
 
 def estimated_accuracy(variances: Array, left: float, typical: float, noise: float) -> float:
@@ -25,7 +27,7 @@ def estimated_accuracy(variances: Array, left: float, typical: float, noise: flo
     kept = variances[variances > 0]
     if not noise or not len(kept) or left <= 0:
         return 1.0
-    leak = noise * left / np.maximum(kept - typical, math.sqrt(noise * left * typical))
+    leak = _MARGIN * noise * left / np.maximum(kept - typical, math.sqrt(noise * left * typical))
     captured = kept / (1 + leak) ** 2
     # The sketch overrates its components by as much as they lose, so the exact ones lie midway.
     return float(2 * captured.sum() / (captured.sum() + kept.sum()))

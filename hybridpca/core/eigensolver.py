@@ -17,7 +17,7 @@ Multiply: TypeAlias = Callable[[Array], Array]
 _NUDGE = 0.03
 # A residual is also held to this many tolerances of its own eigenvalue, or small pairs would pass unsolved.
 _OWN_TOLERANCES = 100
-_MOST_BLOCKS, _RESTART_BLOCKS = 5, 2
+_MOST_BLOCKS, _RESTART_BLOCKS = 4, 2
 _MOST_ITERATIONS = 500
 # LAPACK costs about as much as this many iterations for each block that fits into the matrix's width.
 _LAPACK_ITERATIONS_PER_BLOCK = 1.0

@@ -1,5 +1,6 @@
 """A fitted model: what snapshots store and consumers apply."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -129,7 +130,7 @@ class Model:
         with np.errstate(all="ignore"):
             projector = self._projector(dtype if self._fits_float32 else np.dtype(np.float64))
             components, spe, t2 = projector.project(rows, statistics)
-            if dtype == np.float32 and not np.isfinite(spe.sum() + t2.sum()):
+            if dtype == np.float32 and not math.isfinite(spe.sum() + t2.sum()):
                 components, spe, t2 = self._projector(np.dtype(np.float64)).project(rows, statistics)
             if self.whiten:
                 components *= self._whitening

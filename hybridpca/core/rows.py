@@ -42,6 +42,12 @@ def slabs(count: int, size: int) -> Iterator[slice]:
     return (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))
 
 
+def scratch_like(rows: Any, shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
+    """An empty array laid out as `rows` are, so that filling it from them transposes nothing."""
+    by_column = isinstance(rows, np.ndarray) and abs(rows.strides[0]) < abs(rows.strides[1])
+    return np.empty(shape, dtype, order="F" if by_column else "C")
+
+
 def listed(names: Sequence[object], most: int = 6) -> str:
     shown = ", ".join(repr(name) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

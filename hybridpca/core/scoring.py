@@ -1,14 +1,16 @@
-"""Rows through a model: components, SPE and T2."""
+"""Rows through a model: components, SPE and T2, in one pass over slabs that stay in cache."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hybridpca.core.rows import Array, dense, require_finite, slabs
+from hybridpca.core.rows import Array, dense, require_finite, scratch_like, slabs
 
 _CACHED_VALUES = 1 << 17
 _LEAST_SLAB_ROWS = 256
+_THREADED_VALUES = 1 << 23
 # SPE is a difference of two squared norms unless it is below this share of them, where digits would cancel.
 _CANCELLING_SHARE = {np.dtype(np.float32): 2e-2, np.dtype(np.float64): 1e-4}
 
@@ -29,11 +31,16 @@ class Projector:
     def __init__(self, mean: Array, scale: Array, components: Array, variances: Array, dtype: np.dtype[Any]):
         self._dtype = dtype
         self._origin = mean.astype(dtype)
-        # float32 cannot hold a large mean to the precision of the variation around it.
-        tail = mean - self._origin
-        self._tail = tail.astype(dtype) if tail.any() else None
         self._weights = None if (scale == 1).all() else (1 / scale).astype(dtype)
-        self._basis = np.ascontiguousarray(components.T, dtype)
+        # float32 cannot hold a large mean to the precision of the variation around it. Subtracting what it lacks
+        # would take another pass, so that is one more column of the product, and corrects the results.
+        tail = (mean - self._origin) / scale
+        self._tail = tail.astype(dtype)
+        self._tail_projected, self._tail_squared = (components @ tail).astype(dtype), dtype.type(tail @ tail)
+        self._count = len(components)
+        # BLAS is slower on a ragged last panel of columns.
+        self._basis = np.zeros((len(mean), (self._count + 4) // 4 * 4), dtype)
+        self._basis[:, : self._count], self._basis[:, -1] = components.T, 2 * tail
         # Movement along a component without variance counts as residual, or nothing would notice it.
         self._rank = np.count_nonzero(variances)
         self._precisions = 1 / variances[: self._rank]
@@ -41,32 +48,42 @@ class Projector:
     def project(self, rows: Any, statistics: bool) -> tuple[Array, Array, Array]:
         """Unwhitened components (rows, components), SPE and T2 (rows,); the last two only with `statistics`."""
         count, width = rows.shape
-        projected = np.empty((count, self._basis.shape[1]), self._dtype)
-        spe = np.empty(count if statistics else 0)
-        size = max(_LEAST_SLAB_ROWS, _CACHED_VALUES // width)
-        by_column = isinstance(rows, np.ndarray) and abs(rows.strides[0]) < abs(rows.strides[1])
-        scratch = np.empty((min(size, count), width), self._dtype, order="F" if by_column else "C")
-        for slab in slabs(count, size):
+        projected, spe = np.empty((count, self._count), self._dtype), np.empty(count if statistics else 0)
+        if count * width < _THREADED_VALUES:
+            self._fill(rows, slice(0, count), projected, spe)
+        else:
+            from hybridpca.core import blas_threads
+
+            shares = slabs(count, -(-count // blas_threads.current()))
+            blas_threads.in_threads([partial(self._fill, rows, share, projected, spe) for share in shares])
+        return projected, spe, np.square(projected[: len(spe), : self._rank], dtype=np.float64) @ self._precisions
+
+    @np.errstate(all="ignore")
+    def _fill(self, rows: Any, share: slice, projected: Array, spe: Array) -> None:
+        size = max(_LEAST_SLAB_ROWS, _CACHED_VALUES // rows.shape[1])
+        scratch = scratch_like(rows, (min(size, share.stop - share.start), rows.shape[1]), self._dtype)
+        for start in range(share.start, share.stop, size):
+            slab = slice(start, min(start + size, share.stop))
             block = dense(rows[slab])
             centred = np.subtract(block, self._origin, out=scratch[: len(block)])
-            if self._tail is not None:
-                centred -= self._tail
             if self._weights is not None:
                 centred *= self._weights
-            np.matmul(centred, self._basis, out=projected[slab])
-            if statistics:
-                spe[slab] = self._spe(centred, projected[slab, : self._rank])
-            if not np.isfinite(projected[slab]).all():
-                require_finite(block, slab.start)
-        kept = projected[: len(spe), : self._rank]
-        return projected, spe, np.square(kept, dtype=np.float64) @ self._precisions
+            product = centred @ self._basis
+            np.subtract(product[:, : self._count], self._tail_projected, out=projected[slab])
+            if len(spe):
+                spe[slab] = self._spe(centred, projected[slab, : self._rank], product[:, -1])
+            if not np.isfinite(product).all():
+                require_finite(block, start)
 
-    def _spe(self, centred: Array, projected: Array) -> Array:
-        norms = np.vecdot(centred, centred)
-        spe = norms - np.vecdot(projected, projected)
-        doubtful = ~(spe > _CANCELLING_SHARE[self._dtype] * norms) | np.isinf(spe)
-        if doubtful.any():
-            chosen = slice(None) if doubtful.all() else doubtful
-            residual = centred[chosen] - projected[chosen] @ self._basis[:, : self._rank].T
+    def _spe(self, centred: Array, projected: Array, along_tail: Array) -> Array:
+        norms = np.vecdot(centred, centred) if centred.flags.c_contiguous else np.einsum("ij,ij->i", centred, centred)
+        norms += self._tail_squared
+        spe: Array = norms - along_tail - np.vecdot(projected, projected)
+        sound = spe > _CANCELLING_SHARE[self._dtype] * norms
+        if not sound.all():
+            chosen = ~sound if sound.any() else slice(None)
+            residual = projected[chosen] @ self._basis[:, : self._rank].T
+            residual += self._tail
+            residual -= centred[chosen]
             spe[chosen] = np.vecdot(residual, residual)
-        return np.asarray(spe)
+        return spe

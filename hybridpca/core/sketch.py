@@ -117,7 +117,7 @@ def _fold_block(rows: Array, every: float, precision: str, seed: Seed, first_row
     else:
         raise InputError(TOO_LARGE)
     shift = sums / count
-    folded -= np.outer(signs.sum(axis=1).astype(dtype), shift.astype(dtype))
+    folded -= np.dot(signs.sum(axis=1, keepdims=True).astype(dtype), shift[None].astype(dtype))
     squares = np.maximum(squares - sums * shift, 0)
     counts = np.count_nonzero(members >= 0, axis=1).astype(float)
     piece = even_piece(narrowed(folded, squares, stored), counts, squares.sum())

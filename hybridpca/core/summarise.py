@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hybridpca.core.moments import Moments, merge, split_sum
-from hybridpca.core.rows import Array, dense, require_finite, slabs, working_dtype
+from hybridpca.core.rows import Array, dense, require_finite, scratch_like, slabs, working_dtype
 from hybridpca.core.tiling import Tile
 from hybridpca.core.triangle import Layout
 from hybridpca.errors import InputError
@@ -14,6 +14,7 @@ TOO_LARGE = "Some values are so large that their squares overflow. Rescale or dr
 
 _CACHED_VALUES = 1 << 17
 _MOST_SLAB_ROWS = 8192
+_RUN_ROWS = 16
 # Long float32 sums of a few repeating values, such as flags, round the same way each time and drift past 1e-6.
 # That averages out over many columns. So narrow rows, and columns that dominate the variance, get float64.
 _NARROW = 16
@@ -63,14 +64,13 @@ def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float) -
     count = rows.shape[0]
     origin = near_mean(rows, columns)
     size = min(count, slab_rows(len(origin)))
-    by_column = isinstance(rows, np.ndarray) and abs(rows.strides[0]) < abs(rows.strides[1])
-    scratch = np.empty((size, len(origin)), dtype, order="F" if by_column else "C")
+    scratch = scratch_like(rows, (size, len(origin)), dtype)
     product = np.empty((layout.height, layout.width), dtype)
     scatter, sums = layout.zeros(), np.zeros(len(origin))
     for slab in slabs(count, size):
         centred = scratch[: slab.stop - slab.start]
         np.subtract(dense(rows[slab][:, columns]), origin, out=centred, casting="same_kind")
-        sums += centred.sum(axis=0, dtype=np.float64)
+        sums += _column_sums(centred)
         # NumPy hands a matrix times its own transpose to BLAS syrk and, unlike SciPy, frees the GIL.
         np.matmul(centred[:, : layout.height].T, centred[:, -layout.width :], out=product)
         if loses_range(product.diagonal() if symmetric else np.einsum("ij,ij->j", centred, centred), centred):
@@ -94,6 +94,14 @@ def near_mean(rows: Any, columns: Any, stride: int = 13) -> Array:
         for slab in slabs(sample.shape[0], max(1, _CACHED_VALUES // len(first)))
     )
     return np.asarray(first + total / sample.shape[0], dtype)
+
+
+def _column_sums(rows: Array) -> Array:
+    """In float64, but for short runs that BLAS adds first: converting every value would take three times as long."""
+    whole = len(rows) // _RUN_ROWS * _RUN_ROWS if rows.flags.c_contiguous else 0
+    runs = np.ones(_RUN_ROWS, rows.dtype) @ rows[:whole].reshape(_RUN_ROWS, -1)
+    parts = runs.reshape(-1, rows.shape[1]), rows[whole:]
+    return np.asarray(sum(part.sum(axis=0, dtype=np.float64) for part in parts))
 
 
 def _redo_dominant(centred: Array, product: Array) -> None:

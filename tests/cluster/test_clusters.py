@@ -8,9 +8,9 @@ import streamz
 from distributed import Client, Scheduler, SpecCluster, Worker
 
 from hybridpca import Batch, HybridPCAError, Window
-from hybridpca.cluster import blas_threads
 from hybridpca.cluster.covariance import opaque, scatter_array
 from hybridpca.cluster.workers import ClusterSpec
+from hybridpca.core import blas_threads
 from hybridpca.core.summarise import summarise
 from hybridpca.core.tiling import Tiling
 from tests.support import assert_is_pca_of, correlated, pipeline, process_cluster

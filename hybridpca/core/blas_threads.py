@@ -1,15 +1,17 @@
 """Share a host's cores among its workers, so that each one's BLAS does not take them all."""
 
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
-import scipy.linalg  # noqa: F401  # SciPy brings its own BLAS, which must be loaded to be limited
 from threadpoolctl import ThreadpoolController
+
+Result = TypeVar("Result")
 
 _lock = threading.Lock()
 # The limit is one for the process, and jobs can overlap: the last one out restores it.
@@ -17,8 +19,13 @@ _holders: set[str] = set()
 _original: list[Any] = []
 
 
-@cache
 def _blas() -> Any:
+    # SciPy brings a BLAS of its own, and may be loaded later.
+    return _libraries("scipy.linalg" in sys.modules)
+
+
+@cache
+def _libraries(with_scipy: bool) -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
@@ -56,6 +63,15 @@ def shared_among(size: int) -> Iterator[ThreadPoolExecutor]:
             yield pool
     finally:
         release(holder)
+
+
+def in_threads(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
+    """Threads that each run whole jobs beat one threaded BLAS, since the work between products is parallel too."""
+    threads = min(len(jobs), current()) if len(jobs) > 1 else 1
+    if threads == 1:
+        return [job() for job in jobs]
+    with shared_among(threads) as pool:
+        return list(pool.map(lambda job: job(), jobs))
 
 
 def _from_passing_thread(change: Callable[[], Any]) -> Any:
