@@ -13,6 +13,7 @@ from hybridpca.cli.settings import FitSettings, RunSettings, ScoreSettings, Sett
 from hybridpca.errors import HybridPCAError
 
 _INTERRUPTED = 130
+_COUNT = click.IntRange(1, 10**7)
 _config = click.option(
     "--config",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -101,6 +102,24 @@ def inspect(url: str, version: int | None, as_json: bool, config: Path | None) -
     from hybridpca.cli.inspection import show_store
 
     show_store(url, version, as_json, storage_options(config))
+
+
+@cli.command()
+@click.option("--features", type=_COUNT, required=True, metavar="N", help="Columns in a row.")
+@click.option("--rate", type=click.FloatRange(1e-6, 1e15), required=True, metavar="N", help="Rows a second.")
+@click.option("--window", required=True, metavar="SPAN", help="Window size, such as 5min or 500rows.")
+@click.option("--slide", metavar="SPAN", help="Step between windows.  [default: the size]")
+@click.option("--components", type=_COUNT, metavar="K", help="How many to keep.  [default: 50, or all if fewer]")
+@click.option("--partitions", type=_COUNT, default=1, metavar="N", help="Source partitions.  [default: 1]")
+@click.option("--dtype", type=click.Choice(["float32", "float64"]), default="float32", show_default=True)
+def plan(
+    features: int, rate: float, window: str, slide: str | None, components: int | None, partitions: int, dtype: str
+) -> None:
+    """Advise on workers, memory and solver, after measuring this machine."""
+    from hybridpca.cli.planning import show_plan
+    from hybridpca.windows.window import Window
+
+    show_plan(features, components or min(50, features), partitions, Window(window, slide), rate, dtype)
 
 
 def main() -> None:

@@ -32,8 +32,8 @@ class BatchFit:
     def __init__(self, spec: PCASpec, width: int, names: Names | None, budget: int | None) -> None:
         spec.most_components(width)
         self.spec = spec
-        # How many rows a sketch may keep; None for exact moments.
-        self.budget = budget
+        # How many rows a sketch may keep. None for exact moments, which also replace a sketch too large to hold.
+        self.budget = budget if budget and budget <= 4 * memory.most_factor_rows(width) else None
         self.count = 0
         self._names = names
         self._tiling = Tiling(width, spec.chunk_size)

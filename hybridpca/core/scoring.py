@@ -43,23 +43,23 @@ class Projector:
         self._basis[:, : self._count], self._basis[:, -1] = components.T, 2 * tail
         # Movement along a component without variance counts as residual, or nothing would notice it.
         self._rank = np.count_nonzero(variances)
-        self._precisions = 1 / variances[: self._rank]
+        self._sums = np.array([np.ones(self._rank), 1 / variances[: self._rank]])
 
     def project(self, rows: Any, statistics: bool) -> tuple[Array, Array, Array]:
         """Unwhitened components (rows, components), SPE and T2 (rows,); the last two only with `statistics`."""
         count, width = rows.shape
-        projected, spe = np.empty((count, self._count), self._dtype), np.empty(count if statistics else 0)
+        projected, (spe, t2) = np.empty((count, self._count), self._dtype), np.empty((2, count if statistics else 0))
         if count * width < _THREADED_VALUES:
-            self._fill(rows, slice(0, count), projected, spe)
+            self._fill(rows, slice(0, count), projected, spe, t2)
         else:
             from hybridpca.core import blas_threads
 
             shares = slabs(count, -(-count // blas_threads.current()))
-            blas_threads.in_threads([partial(self._fill, rows, share, projected, spe) for share in shares])
-        return projected, spe, np.square(projected[: len(spe), : self._rank], dtype=np.float64) @ self._precisions
+            blas_threads.in_threads([partial(self._fill, rows, share, projected, spe, t2) for share in shares])
+        return projected, spe, t2
 
     @np.errstate(all="ignore")
-    def _fill(self, rows: Any, share: slice, projected: Array, spe: Array) -> None:
+    def _fill(self, rows: Any, share: slice, projected: Array, spe: Array, t2: Array) -> None:
         size = max(_LEAST_SLAB_ROWS, _CACHED_VALUES // rows.shape[1])
         scratch = scratch_like(rows, (min(size, share.stop - share.start), rows.shape[1]), self._dtype)
         for start in range(share.start, share.stop, size):
@@ -71,14 +71,15 @@ class Projector:
             product = centred @ self._basis
             np.subtract(product[:, : self._count], self._tail_projected, out=projected[slab])
             if len(spe):
-                spe[slab] = self._spe(centred, projected[slab, : self._rank], product[:, -1])
+                kept, t2[slab] = self._sums @ np.square(projected[slab, : self._rank], dtype=np.float64).T
+                spe[slab] = self._spe(centred, projected[slab, : self._rank], kept + product[:, -1])
             if not np.isfinite(product).all():
                 require_finite(block, start)
 
-    def _spe(self, centred: Array, projected: Array, along_tail: Array) -> Array:
+    def _spe(self, centred: Array, projected: Array, explained: Array) -> Array:
         norms = np.vecdot(centred, centred) if centred.flags.c_contiguous else np.einsum("ij,ij->i", centred, centred)
         norms += self._tail_squared
-        spe: Array = norms - along_tail - np.vecdot(projected, projected)
+        spe: Array = norms - explained
         sound = spe > _CANCELLING_SHARE[self._dtype] * norms
         if not sound.all():
             chosen = ~sound if sound.any() else slice(None)

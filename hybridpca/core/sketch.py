@@ -108,7 +108,7 @@ def _fold_block(rows: Array, every: float, precision: str, seed: Seed, first_row
     for dtype in (working_dtype(rows.dtype), np.dtype(np.float64)):
         values = _read_only(np.ascontiguousarray(rows, dtype))
         with np.errstate(all="ignore"):
-            origin = _read_only(near_mean(values, slice(None), stride=53))
+            origin = _read_only(near_mean(values, slice(None)))
         folded, sums, squares = np.zeros((buckets, width), dtype), np.zeros(width), np.zeros(width)
         fold_rows(values, origin, members, signs.astype(dtype), folded, sums, squares)
         if not loses_range(squares, folded):

@@ -1,5 +1,6 @@
 """Rows to moments: the step in which nearly all the time goes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -84,9 +85,10 @@ def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float) -
     return Moments(count, mean, tail, scatter, layout, epsilon)
 
 
-def near_mean(rows: Any, columns: Any, stride: int = 13) -> Array:
+def near_mean(rows: Any, columns: Any) -> Array:
     """A point to centre on: close to the mean, and exactly the value of a constant column."""
-    sample = rows[:: stride if rows.shape[0] > 32 * stride else 1]
+    # With twice the root of the rows in the sample, one spike in it moves the point by under half a deviation.
+    sample = rows[:: math.isqrt(rows.shape[0]) // 2 | 1]
     dtype = working_dtype(rows.dtype)
     first = dense(sample[:1][:, columns]).astype(dtype)[0]
     total = sum(
@@ -98,7 +100,10 @@ def near_mean(rows: Any, columns: Any, stride: int = 13) -> Array:
 
 def _column_sums(rows: Array) -> Array:
     """In float64, but for short runs that BLAS adds first: converting every value would take three times as long."""
-    whole = len(rows) // _RUN_ROWS * _RUN_ROWS if rows.flags.c_contiguous else 0
+    if not rows.flags.c_contiguous:
+        # Along a contiguous column NumPy adds pairwise, which is as good.
+        return np.asarray(rows.sum(axis=0), np.float64)
+    whole = len(rows) // _RUN_ROWS * _RUN_ROWS
     runs = np.ones(_RUN_ROWS, rows.dtype) @ rows[:whole].reshape(_RUN_ROWS, -1)
     parts = runs.reshape(-1, rows.shape[1]), rows[whole:]
     return np.asarray(sum(part.sum(axis=0, dtype=np.float64) for part in parts))

@@ -84,9 +84,11 @@ class Learner:
 
     def provisional(self, rows: Array) -> Future[Model]:
         """A model of the stream's first rows, which is not published."""
-        tally = Tally(self._site)
+        # Exact and apart, so that it takes no turn from a sketch's seeds.
+        site = Site(self._workers, [[0]], rows.shape[1], replace(self._plan.spec, solver="exact"), 0, len(rows))
+        tally = Tally(site)
         tally.add(0, self._workers.put(rows, 0), slice(None), len(rows))
-        return self.lane.submit(self._solve, self._site.gather([tally])[0])
+        return self.lane.submit(self._solve, site.gather([tally])[0])
 
     def _request(self, contents: Contents[Tally], refreshed_at: int | None) -> bool:
         count = sum(pane.count for pane in contents.panes)

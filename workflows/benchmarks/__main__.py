@@ -5,7 +5,7 @@ import platform
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from workflows.benchmarks import learning, sketching, steps
+from workflows.benchmarks import learning, sketching, steps, untuned, wide
 
 BENCHMARKS = {
     job.__name__: job
@@ -17,6 +17,10 @@ BENCHMARKS = {
         steps.narrow_stream,
         steps.scoring,
         steps.warm_solve,
+        untuned.shapes,
+        untuned.commands,
+        untuned.processes,
+        wide.very_wide,
     )
 }
 
@@ -24,7 +28,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Time hybridpca and its peers side by side.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all of: {', '.join(BENCHMARKS)}")
     jobs = [BENCHMARKS.get(name) or parser.error(f"no benchmark {name!r}") for name in parser.parse_args().names]
-    blas = next(library for library in threadpool_info() if library["user_api"] == "blas")
+    blas = max(threadpool_info(), key=lambda library: (library["user_api"] == "blas", "numpy" in library["filepath"]))
     print(
         f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, NumPy {np.__version__}, "
         f"{blas['internal_api']} {blas['version']} ({blas.get('architecture')})"

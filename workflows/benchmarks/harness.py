@@ -1,6 +1,7 @@
 """Data, timing and tables that the benchmarks share."""
 
 import gc
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import psutil
 import streamz
+from distributed import Client, LocalCluster
 
 from hybridpca import Batch
 
@@ -68,10 +70,10 @@ def stream(X, window, batch_rows=256, rows_a_minute=50_000, embedded=True, score
 
 
 @contextmanager
-def peak_growth():
-    """Yields a list whose one entry ends as the peak growth of this process's resident memory, in bytes."""
+def peak_growth(pid: int | None = None):
+    """Yields a list whose one entry ends as the peak growth of a process's resident memory, in bytes."""
     gc.collect()
-    process, finished, peak = psutil.Process(), threading.Event(), [0]
+    process, finished, peak = psutil.Process(pid), threading.Event(), [0]
     before = process.memory_info().rss
 
     def watch():
@@ -96,3 +98,11 @@ def table(title: str, rates: dict[str, float], against: str, unit: str = "Rows a
 
 def verdict(what: str, measured: float, target: float) -> None:
     print(f"- {what}: {measured:.2f}, target {target:g}: {'met' if measured >= target else 'MISSED'}", flush=True)
+
+
+@contextmanager
+def process_cluster(workers: int, memory_limit: str = "8GB"):
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    options = {"threads_per_worker": 1, "memory_limit": memory_limit, "silence_logs": logging.ERROR}
+    with LocalCluster(n_workers=workers, **options, **loopback) as cluster, Client(cluster) as client:
+        yield client

@@ -34,7 +34,7 @@ def exact_stream():
             "hybridpca, in process, tumbling": (rows, partial(stream, X, Window("1min"), embedded=False)),
         }
         # Small batches are slow enough that fewer rows do, and the one final solve is then a small share.
-        for batch_rows, part in ((256, X[:2560]), (4096, few), (25_000, some), (100_000, X)):
+        for batch_rows, part in ((256, X[:1280]), (4096, few), (25_000, some), (100_000, X)):
             name = f"scikit-learn-intelex, batches of {batch_rows:,}"
             jobs[name] = (len(part), partial(intelex, part, batch_rows))
         jobs["scikit-learn IncrementalPCA, batches of 4,096"] = (
@@ -47,7 +47,10 @@ def exact_stream():
         )
         lazy = da.from_array(few, chunks=(10_000, -1), name=False)
         jobs["dask-ml PCA, randomized"] = (len(few), partial(DaskPCA(COMPONENTS, svd_solver="randomized").fit, lazy))
-        rates = race(jobs, rounds=2)
+        # The far slower contenders need no second round.
+        rates = race(jobs, rounds=1)
+        close = {name: jobs[name] for name in (BARE, ours, "scikit-learn-intelex, batches of 100,000")}
+        rates |= {name: max(rate, rates[name]) for name, rate in race(close, rounds=1).items()}
         table(f"Learning {width:,} float32 features from 256-row micro-batches", rates, BARE)
         verdict("To the bare product", rates[ours] / rates[BARE], 0.75)
         best = max(rate for name, rate in rates.items() if "intelex" in name)
@@ -55,9 +58,9 @@ def exact_stream():
 
 
 def memory():
-    X = generated(50_000, 3000)
-    print("\n### Peak memory, 3,000 float32 features, five panes\n\n| Rows | Peak growth, MB |\n| ---: | ---: |")
-    for passes in (8, 24):
+    X = generated(50_000, 1200)
+    print("\n### Peak memory, 1,200 float32 features, five panes\n\n| Rows | Peak growth, MB |\n| ---: | ---: |")
+    for passes in (10, 30, 60):
         with peak_growth() as peak:
             stream(X, Window("5min", "1min"), passes=passes)
         print(f"| {passes * len(X):,} | {peak[0] / 1e6:,.0f} |", flush=True)
