@@ -22,15 +22,16 @@ def test_a_slide_shorter_than_a_solve_is_pointed_out():
 
 
 REAL_RUN = """
-import resource, numpy as np, streamz
+import numpy as np, streamz
 from hybridpca import Window
+from workflows.benchmarks.harness import peak_growth
 X = np.random.default_rng(0).standard_normal((2000, 1200), np.float32) / np.arange(1, 1201, dtype=np.float32)
 source = streamz.Stream()
-with source.rescale(1, workers=2).windowed_pca(20, Window("200000rows", "40000rows")):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+node = source.rescale(1, workers=2).windowed_pca(20, Window("200000rows", "40000rows"))
+with peak_growth() as peak, node:
     for _ in range(140):
         source.emit(X)
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)
+print(peak[0])
 """
 
 
