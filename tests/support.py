@@ -51,7 +51,7 @@ def assert_is_pca_of(model, X, standardize=False, tolerance=None):
 
 
 def seconds(values):
-    return EPOCH + np.asarray(values, np.int64)
+    return EPOCH + np.asarray(values, np.int64).astype("timedelta64[s]")
 
 
 def pipeline(components, window, client=None, partitions=1, routing="rescale", **options):

@@ -29,7 +29,7 @@ def main() -> None:
     mixing, start = rng.normal(size=(10, 100)), np.datetime64("2026-05-01T10:00:03", "ms")
     for second in range(597):
         rows = rng.normal(size=(50, 10)) @ mixing + 0.1 * rng.normal(size=(50, 100))
-        times = start + 1000 * second - rng.integers(0, 3000, 50)
+        times = start + (1000 * second - rng.integers(0, 3000, 50)).astype("timedelta64[ms]")
         source.emit(Batch(rows, times, partition=second % 2))
     node.flush()
     print(f"{node.counts}; {sum(scored)} rows scored")

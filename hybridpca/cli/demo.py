@@ -39,7 +39,7 @@ def run_demo(store: str) -> None:
             )
             rows = levels + causes @ mixing + 0.2 * noise
             rows[:, _FAULTY_SENSOR] += _FAULT_SIZE * (second in _FAULT_SECONDS)
-            times = _START + 1000 * second + np.arange(_ROWS_A_SECOND) * (1000 // _ROWS_A_SECOND)
+            times = _START + (1000 * (second + np.arange(_ROWS_A_SECOND) / _ROWS_A_SECOND)).astype("timedelta64[ms]")
             source.emit(Batch(rows, times, partition=second % _PARTITIONS, ids=np.full(_ROWS_A_SECOND, second)))
             # Real sensors leave time for the solves. At full speed, one model would score many minutes.
             time.sleep(0.003)

@@ -13,7 +13,7 @@ Array: TypeAlias = NDArray[Any]
 Names: TypeAlias = tuple[str, ...]
 
 BLOCK_BYTES = 64 << 20
-_BLOCK_ROWS = (1024, 1 << 17)
+_BLOCK_ROWS = (1024, 1 << 16)
 _LARGEST = 1e140
 
 

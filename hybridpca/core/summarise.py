@@ -13,7 +13,7 @@ from hybridpca.errors import InputError
 
 TOO_LARGE = "Some values are so large that their squares overflow. Rescale or drop them."
 
-_CACHED_VALUES = 1 << 17
+_CACHED_VALUES = 1 << 19
 _MOST_SLAB_ROWS = 8192
 _RUN_ROWS = 16
 # Long float32 sums of a few repeating values, such as flags, round the same way each time and drift past 1e-6.

@@ -51,7 +51,9 @@ def test_run_gives_each_window_its_pca_and_each_row_the_model_before_it(frame, s
     frame.to_csv("rows.csv", index=False)
     command("run", "rows.csv", *RUN, "--store", "store", "--out", "out.parquet", "--workers", workers)
     models, output = models_in("store"), pd.read_parquet("out.parquet")
-    starts = [s for s in seconds(range(-40, 1300, 20)) if frame.time.between(s, s + 60, "left").sum() > 2]
+    starts = [
+        s for s in seconds(range(-40, 1300, 20)) if frame.time.between(s, s + np.timedelta64(60, "s"), "left").sum() > 2
+    ]
     assert [model.window_start for model in models] == starts
     for model in models:
         rows = frame[frame.time.between(model.window_start, model.window_end, "left")]

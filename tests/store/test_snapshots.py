@@ -43,7 +43,7 @@ def place(request, tmp_path):
 
 def test_a_model_comes_back_whole(place):
     start = np.datetime64("2026-05-01T10:00")
-    model = replace(MODEL, window_start=start, window_end=start + 5)
+    model = replace(MODEL, window_start=start, window_end=start + np.timedelta64(5, "m"))
     assert [place.save(model).version for _ in range(2)] == [1, 2]
     loaded = place.load()
     for name, value in vars(replace(model, version=2)).items():
@@ -125,15 +125,15 @@ def test_a_stalled_writer_does_not_reuse_a_number_that_retention_freed(place, mo
 
 
 def test_the_model_in_force_at_a_time_even_after_a_replay_of_older_data(tmp_path):
-    hour = np.datetime64("2026-05-01T00", "h")
+    hours = np.arange("2026-05-01", "2026-05-02", dtype="datetime64[h]")
     for end in [10, 11, 12, 13, 5, 6]:
-        save_model(replace(MODEL, window_start=hour + end - 1, window_end=hour + end), tmp_path)
+        save_model(replace(MODEL, window_start=hours[end - 1], window_end=hours[end]), tmp_path)
     assert load_model(tmp_path, at="2026-05-01T05:59Z").version == 5
     assert load_model(tmp_path, at="2026-05-01T08:00+02:00").version == 6
     assert save_model(MODEL, tmp_path).version == load_model(tmp_path, at="2999-01-01").version == 7
     for version in (5, 6):
         (tmp_path / f"models/{version:010d}.npz").unlink()
-    assert load_model(tmp_path, at=hour + 11).version == 2
+    assert load_model(tmp_path, at=hours[11]).version == 2
     with pytest.raises(FileNotFoundError, match="or before"):
         load_model(tmp_path, at="2026-05-01T09:00")
 

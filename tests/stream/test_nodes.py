@@ -209,8 +209,8 @@ def test_memory_does_not_grow_with_the_stream(client):
         node.flush()
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
-    # The stream is 2.4 GB, and a block 52 MB.
-    assert peak(300)[0] < 12 * 52e6
+    # The stream is 2.4 GB, and a block 26 MB.
+    assert peak(300)[0] < 14 * 26e6
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def stream(X, window, batch_rows=256, rows_a_minute=50_000, embedded=True, score
         node.scores.sink(len)
     offsets = np.arange(len(X)) * (60_000_000 / rows_a_minute)
     for lap in range(passes):
-        times = START + (offsets + lap * len(X) * 60_000_000 / rows_a_minute).astype(np.int64)
+        times = START + (offsets + lap * len(X) * 60_000_000 / rows_a_minute).astype("timedelta64[us]")
         for turn, start in enumerate(range(0, len(X), batch_rows)):
             source.emit(Batch(X[start : start + batch_rows], times[start : start + batch_rows], turn % 2))
     node.flush()

@@ -53,7 +53,7 @@ def python(*arguments):
 
 def write_files(folder: Path, rows: int, width: int, suffixes: list[str]) -> None:
     columns = dict(zip((f"f{index}" for index in range(width)), generated(rows, width).T, strict=True))
-    whole = pa.table({"time": START + np.arange(rows) * (600_000_000 // rows), **columns})
+    whole = pa.table({"time": START + np.arange(rows) * np.timedelta64(600_000_000 // rows, "us"), **columns})
     for suffix in suffixes:
         write = pyarrow.csv.write_csv if suffix == "csv" else partial(pq.write_table, row_group_size=10_000)
         write(whole, folder / f"rows.{suffix}")
