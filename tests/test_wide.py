@@ -10,6 +10,7 @@ import scipy.io
 from hybridpca import HybridPCA, HybridPCAError, Window, load_model
 from hybridpca.cluster import memory
 from hybridpca.core.moments import Moments
+from hybridpca.core.tiling import Tiling
 from tests.support import assert_is_pca_of, command, correlated, pipeline
 
 
@@ -75,6 +76,13 @@ def tiles_on(worker):
     """The tiles that a worker has, told apart by their features' means."""
     tiles = [value for value in list(worker.data.values()) if isinstance(value, Moments)]
     return {(round(tile.mean[0]), round(tile.mean[-1])) for tile in tiles if len(tile.mean) in (30, 60)}
+
+
+def test_many_cores_in_little_memory_are_no_reason_to_refuse():
+    laptop = memory.Room(workers=32, bytes_each=8e9 / 32, pooled=True)
+    assert memory.needs(Tiling(2000), 100, laptop).matrices < laptop.bytes_each
+    with pytest.raises(HybridPCAError, match=r"each has 0\.2 GB"):
+        memory.require_room(Tiling(2000), 100, laptop._replace(pooled=False))
 
 
 def test_a_job_that_cannot_fit_is_refused_at_the_start():

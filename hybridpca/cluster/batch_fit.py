@@ -93,12 +93,12 @@ class BatchFit:
         return self.spec.seed, self.count, self._waiting_rows
 
     def _as_factor(self, total: float, new: float) -> bool:
-        """Whether `new` rows, which make `total`, are kept as rows."""
-        if self.budget and not total <= self.budget:
-            return True
-        return total < self._tiling.width or (
-            self.budget is not None and new <= memory.most_factor_rows(self._tiling.width)
-        )
+        """Whether `new` rows, which make `total` (NaN if unknown), are kept as rows."""
+        width = self._tiling.width
+        if self.budget is None:
+            return total < width
+        # Rows within the budget are kept too, if they are few, in case more follow and they can be folded.
+        return not total <= self.budget or new <= memory.most_factor_rows(width)
 
     def _require_room(self, rows: float) -> None:
         memory.require_room(self._tiling, 0, memory.machine_room(), min(rows, self.budget or math.inf))

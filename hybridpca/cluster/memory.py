@@ -6,43 +6,60 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 
-from hybridpca.core.rows import BLOCK_BYTES
+from hybridpca.core.rows import BLOCK_BYTES, block_rows
 from hybridpca.core.tiling import Tiling
 from hybridpca.errors import SettingError
 
 # Wider than this, a matrix is always spread over the workers.
 _MOST_WHOLE_WIDTH = 8192
-# The staged and the two queued blocks, a centred copy of one, and their product.
+# The block being filled, the two that are queued, and a centred copy of one.
 _BLOCKS_A_WORKER = 4
 
 
 class Room(NamedTuple):
     workers: int
     bytes_each: float
+    # Whether the workers are in one process, where what one of them holds can use the others' share.
+    pooled: bool = False
 
 
 class Needs(NamedTuple):
     """Bytes for each worker."""
 
-    bytes_each: float
+    matrices: float
+    # At most, and only for input that keeps every worker busy.
+    blocks: float
     # Whether each tile lives on one worker only. Otherwise each worker sums whole matrices of its own.
     spread: bool
 
 
 def needs(tiling: Tiling, panes: int, room: Room, rows: float = math.inf) -> Needs:
     """For a window of `panes` panes (0 for a batch fit) that holds at most `rows` rows."""
-    width, side = tiling.width, tiling.spans[-1].stop - tiling.spans[-1].start
-    triangle, tile = 4 * width**2, 8 * side**2
-    blocks = _BLOCKS_A_WORKER * BLOCK_BYTES
+    width, side = tiling.width, tiling.tiles[-1].shape[0]
+    triangle, blocks = 4 * width**2, _BLOCKS_A_WORKER * 8 * width * block_rows(width, np.dtype(np.float64))
     # Beside the closed panes are the open one and their merge. A tile is copied as it is summed or solved.
-    held = (panes + 2 if panes else 1) * triangle
-    whole = held + triangle + 3 * tile + blocks
+    held, copies = (panes + 2 if panes else 1) * triangle, 3 * 8 * side**2
+    sharers = room.workers if room.pooled else 1
+    whole = held / sharers + triangle + copies
     spread = len(tiling.tiles) > 1 and room.workers > 1 and (width > _MOST_WHOLE_WIDTH or whole > room.bytes_each)
     if rows < thin_rows(width, spread):
-        return Needs(16 * rows * width + 16 * rows**2, spread)
-    return Needs(held / room.workers + 3 * tile + blocks if spread else whole, spread)
+        return Needs(16 * rows * (width + rows) / sharers, blocks, spread)
+    return Needs(held / room.workers + copies if spread else whole, blocks, spread)
+
+
+def require_room(tiling: Tiling, panes: int, room: Room, rows: float = math.inf) -> None:
+    needed = needs(tiling, panes, room, rows)
+    if needed.matrices > room.bytes_each:
+        window = f" in windows of {panes} pane{'s' * (panes > 1)}" if panes else ""
+        raise SettingError(
+            f"{tiling.width:,} features{window} need about {(needed.matrices + needed.blocks) / 1e9:,.1f} GB on each "
+            f"of {room.workers} worker{'s' * (room.workers > 1)}, but each has {room.bytes_each / 1e9:,.1f} GB. "
+            f"Use a cluster with more workers or memory, fewer features, or a smaller chunk size"
+            f"{', or a longer slide' * (panes > 1)}."
+        )
 
 
 def thin_rows(width: int, spread: bool) -> int:
@@ -57,7 +74,7 @@ def most_factor_rows(width: int) -> int:
 
 def machine_room(workers: int = 1) -> Room:
     """For workers that share this process. In a container, its limit counts."""
-    return Room(workers, _memory_limit() / workers)
+    return Room(workers, _memory_limit() / workers, pooled=True)
 
 
 @cache
@@ -66,17 +83,3 @@ def _memory_limit() -> int:
     with suppress(OSError, ValueError):
         limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return limit
-
-
-def require_room(tiling: Tiling, panes: int, room: Room, rows: float = math.inf) -> None:
-    needed = needs(tiling, panes, room, rows).bytes_each
-    if needed > room.bytes_each:
-        window = f" in windows of {panes} pane{'s' * (panes > 1)}" if panes else ""
-        remedies = ["more workers or memory", "fewer features", "a smaller chunk size"] + ["a longer slide"] * (
-            panes > 1
-        )
-        raise SettingError(
-            f"{tiling.width:,} features{window} need about {needed / 1e9:,.1f} GB on each of {room.workers} "
-            f"worker{'s' * (room.workers > 1)}, but each has {room.bytes_each / 1e9:,.1f} GB. "
-            f"Use {', or '.join(remedies)}."
-        )

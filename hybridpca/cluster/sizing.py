@@ -78,7 +78,7 @@ def advise(costs: Costs, width: int, spec: PCASpec, partitions: int, window: Win
     workers = partitions * max(1, math.ceil(_HEADROOM * (cores + serial / slide_seconds) / partitions))
     panes, rows = window.size // window.pane, window.size if window.by_count else math.inf
     needs = memory.needs(Tiling(width, spec.chunk_size), panes, memory.Room(workers, math.inf), rows)
-    return Advice(spec.solver, workers, needs.bytes_each, serial / slide_seconds)
+    return Advice(spec.solver, workers, needs.matrices + needs.blocks, serial / slide_seconds)
 
 
 def _seconds(job: Callable[[], object]) -> float:

@@ -18,6 +18,7 @@ _NUDGE = 0.03
 # A residual is also held to this many tolerances of its own eigenvalue, or small pairs would pass unsolved.
 _OWN_TOLERANCES = 100
 _MOST_BLOCKS, _RESTART_BLOCKS = 4, 2
+_FAR = 8
 _MOST_ITERATIONS = 500
 # LAPACK costs about as much as this many iterations for each block that fits into the matrix's width.
 _LAPACK_ITERATIONS_PER_BLOCK = 1.0
@@ -87,11 +88,10 @@ class _Search:
         """The best pairs, the block that they lead, and whether they converged or got as far as `reach`."""
         count, size, dtype = self._count, block.shape[1], block.dtype
         basis = _orthonormal(block, None)
-        image = multiply(basis)
+        image = self._product(multiply, basis)
         projected = (basis.T @ image).astype(np.float64)
-        excesses: list[float] = []
+        excesses: list[tuple[int, float]] = []
         while True:
-            self.iterations += 1
             values, rotation = np.linalg.eigh(projected)
             values, rotation = values[::-1], np.ascontiguousarray(rotation[:, ::-1], dtype)
             vectors = basis @ rotation[:, :size]
@@ -99,29 +99,40 @@ class _Search:
             errors, largest = _norms(residuals), max(values[0], np.finfo(np.float32).tiny)
             allowed = self._tolerance * np.minimum(largest, _OWN_TOLERANCES * values[:size])
             excess = errors / np.maximum(allowed, reach * largest)
-            excesses.append(excess[:count].max())
+            excesses.append((self.iterations, excess[:count].max()))
             residual = _relative(errors[:count], values)
             pairs = Eigenpairs(values[:count], vectors[:, :count], self.iterations, residual, "iteration")
-            if excesses[-1] <= 1 or basis.shape[1] == len(basis):
+            if excesses[-1][1] <= 1 or basis.shape[1] == len(basis):
                 return pairs, vectors, True
             if self._hopeless(excesses):
                 return pairs, vectors, False
-            if basis.shape[1] >= _MOST_BLOCKS * size:
+            # Rayleigh-Ritz costs as much as a product, so far from the goal it follows every second one only.
+            steps = 2 if excesses[-1][1] > _FAR else 1
+            if basis.shape[1] + steps * size > _MOST_BLOCKS * size:
                 kept = rotation[:, : _RESTART_BLOCKS * size]
                 basis, image, projected = basis @ kept, image @ kept, np.diag(values[: kept.shape[1]])
-            fresh = _orthonormal(residuals[:, excess > 1], basis)
-            if not fresh.size:
-                return pairs, vectors, False
-            fresh_image = multiply(fresh)
-            cross = basis.T @ fresh_image
-            projected = np.block([[projected, cross], [cross.T, fresh.T @ fresh_image]])
-            basis, image = np.hstack([basis, fresh]), np.hstack([image, fresh_image])
+            directions = residuals[:, excess > 1]
+            for step in range(steps):
+                fresh = _orthonormal(directions, basis)
+                if not fresh.size and step == 0:
+                    return pairs, vectors, False
+                if fresh.size:
+                    directions = self._product(multiply, fresh)
+                    cross = basis.T @ directions
+                    projected = np.block([[projected, cross], [cross.T, fresh.T @ directions]])
+                    basis, image = np.hstack([basis, fresh]), np.hstack([image, directions])
 
-    def _hopeless(self, excesses: list[float]) -> bool:
-        if self._budget is None or len(excesses) < 8:
+    def _product(self, multiply: Multiply, block: Array) -> Array:
+        self.iterations += 1
+        return multiply(block)
+
+    def _hopeless(self, excesses: list[tuple[int, float]]) -> bool:
+        """`excesses` has the iterations so far, and the worst residual over what is allowed, at each check."""
+        if self._budget is None or len(excesses) < 5:
             return self.iterations >= _MOST_ITERATIONS
-        gain_a_step = math.log(excesses[-4] / excesses[-1]) / 3
-        return self.iterations > 2 * self._budget or gain_a_step * self._budget < math.log(excesses[-1])
+        (then, before), (now, excess) = excesses[-3], excesses[-1]
+        gain_a_step = math.log(before / excess) / (now - then)
+        return self.iterations > 2 * self._budget or gain_a_step * self._budget < math.log(excess)
 
 
 def _block_width(width: int, count: int) -> int:
@@ -155,7 +166,7 @@ def _first_block(width: int, count: int, start: Array | None, rng: np.random.Gen
 
 def _orthonormal(columns: Array, basis: Array | None) -> Array:
     """An orthonormal basis of what `columns` add to `basis`. Matrix products only: QR is several times slower."""
-    columns = columns / _norms(columns)
+    columns = np.asarray(columns / np.maximum(_norms(columns), np.finfo(columns.dtype).tiny))
     for _ in range(3):
         if basis is not None:
             columns -= basis @ (basis.T @ columns)

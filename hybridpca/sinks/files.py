@@ -3,6 +3,7 @@
 import os
 import tempfile
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,7 +41,8 @@ class FileSink:
             if not self._local:
                 probe = f"{self.path}.{self._aside.name}"
                 self.fs.pipe_file(probe, b"probe")
-                self.fs.rm_file(probe)
+                with suppress(PermissionError):
+                    self.fs.rm_file(probe)
             folder.mkdir(parents=True, exist_ok=True)
             self._aside.touch(0o666 if self._local else 0o600)
         return self

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import IO
 
@@ -42,7 +42,7 @@ class CsvFile:
     def splits(self, selection: Selection) -> Iterator[Split]:
         file, dialect = self.file, self._dialect
         size = min(max(file.size // 8, _RANGE_BYTES[0]), _RANGE_BYTES[1])
-        if self._compression is None and not (dialect.quoted or self._quoted_later()):
+        if self._compression is None and not (dialect.quoted or self._quoted_later):
             for start in range(dialect.body_offset, file.size, size):
                 stop = min(start + size, file.size)
                 yield Split(partial(_read_range, file, dialect, start, stop, selection), stop - start)
@@ -56,6 +56,7 @@ class CsvFile:
                 yield Split(parse, raw.tell() - consumed, holds_data=True)
                 offset, consumed = offset + len(data), raw.tell()
 
+    @cached_property
     def _quoted_later(self) -> bool:
         """Only a local file is cheap to look through. In a remote one, a range that cuts a value is refused."""
         if not isinstance(self.file.fs, LocalFileSystem):

@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from bisect import bisect_right
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TypeAlias
@@ -63,7 +64,9 @@ class Store:
         with reaching(self._url, SnapshotError):
             name = f".{uuid.uuid4().hex}.tmp"
             self._folder.create(name, b"probe")
-            self._folder.remove(name)
+            # A writer needs no right to delete, unless it has a retention setting.
+            with suppress(PermissionError) if self._keep is None else nullcontext():
+                self._folder.remove(name)
 
     def read(self, version: int | None = None) -> Snapshot:
         if version is not None:

@@ -29,6 +29,8 @@ from hybridpca.windows.window import Window
 __all__ = ["Batch", "ScoredBatch", "rescale", "sink_to_snapshots", "windowed_pca"]
 
 _TICK_SECONDS = 0.02
+# In this process no rows wait to be scored, and a tick only looks for idle partitions.
+_IDLE_TICK_SECONDS = 0.25
 
 
 class rescale(Stream):
@@ -257,7 +259,7 @@ def _raise_unheard(errors: deque[Exception]) -> None:
 
 
 def _keep_ticking(job: LiveJob, crew: Crew, stopped: threading.Event) -> None:
-    while not stopped.wait(_TICK_SECONDS):
+    while not stopped.wait(_IDLE_TICK_SECONDS if crew.workers.inline else _TICK_SECONDS):
         # The job keeps its failure for the next `emit` or `flush`.
         with suppress(Exception):
             job.tick()
