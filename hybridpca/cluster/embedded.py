@@ -8,6 +8,7 @@ import dask
 from dask.system import CPU_COUNT
 from distributed import Client, Scheduler, SpecCluster, Worker
 from distributed.comm.inproc import global_manager
+from distributed.utils import silence_logging_cmgr
 
 from hybridpca.core.blas_threads import thread_pool
 
@@ -35,12 +36,10 @@ def embedded_cluster(workers: int | None) -> Iterator[Client]:
         index: {"cls": Worker, "options": {**options, "executor": thread_pool(2, max(1, CPU_COUNT // count))}}
         for index in range(count)
     }
-    with dask.config.set(_QUIET):
-        cluster = SpecCluster(
-            scheduler={"cls": Scheduler, "options": _LOOPBACK_ONLY},
-            workers=specs,
-            # A failed task is raised to the caller, so Dask need not print it as well.
-            silence_logs=logging.CRITICAL,
-        )
-    with cluster, Client(cluster, set_as_default=False) as client:
-        yield client
+    # A failed task is raised to the caller, so Dask need not print it too. The cluster's own `silence_logs`
+    # ends before its connections have closed, and their last words look like a crash.
+    with silence_logging_cmgr(logging.CRITICAL):
+        with dask.config.set(_QUIET):
+            cluster = SpecCluster(specs, {"cls": Scheduler, "options": _LOOPBACK_ONLY})
+        with cluster, Client(cluster, set_as_default=False) as client:
+            yield client
