@@ -72,7 +72,10 @@ class Queues:
         for node in nodes:
             if node not in self._nodes and _held_items(node) is not None:
                 self._nodes.add(node)
-                node._emit = partial(self._pass_on, node._emit, isinstance(node, streamz.Source))
+                if isinstance(node, streamz.Source):
+                    node.run = partial(self._run_source, node.run, isinstance(node, streamz.sources.from_iterable))
+                else:
+                    node._emit = partial(self._pass_on, node._emit)
 
     def drain(self) -> None:
         """Wait, off the loop, until the nodes have passed on what they hold."""
@@ -86,20 +89,28 @@ class Queues:
             quiet_polls = 0 if self._passing or any(map(_held_items, self._nodes)) else quiet_polls + 1
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _pass_on(self, emit: Callable[..., list[Any]], is_source: bool, item: object, metadata: Any = None) -> Any:
+    def _pass_on(self, emit: Callable[..., list[Any]], item: object, metadata: Any = None) -> Any:
         async def watched() -> None:
             try:
                 await asyncio.gather(*emit(item, metadata=metadata))
             except Exception as error:
+                # The queue must live on, or whoever fills it would block for good.
                 self._report(error)
-                # A source should stop. A queue must live on, or whoever fills it would block for good.
-                if is_source:
-                    raise
             finally:
-                self._passing -= not is_source
+                self._passing -= 1
 
-        self._passing += not is_source
+        self._passing += 1
         return [asyncio.ensure_future(watched())]
+
+    async def _run_source(self, run: Callable[[], Any], ends: bool) -> None:
+        # A source that ends by itself is waited for.
+        self._passing += ends
+        try:
+            await run()
+        except Exception as error:
+            self._report(error)
+        finally:
+            self._passing -= ends
 
 
 def check_before_emitting(node: Any, check: Callable[[], None]) -> None:

@@ -3,6 +3,7 @@ import gc
 import threading
 import time
 import tracemalloc
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -328,6 +329,24 @@ def test_a_bad_batch_behind_a_buffer_is_reported_once_and_nothing_is_taken_twice
     node.flush()
     eventually(lambda: models)
     assert node.counts.rows == 100
+
+
+@pytest.mark.parametrize("fault", [None, "a bad batch", "the source"])
+def test_flush_waits_for_a_source_that_ends_and_raises_what_stopped_it(client, fault):
+    def batches():
+        for index, batch in enumerate(np.split(X, 20)):
+            time.sleep(0.005)
+            if index == 15 and fault == "the source":
+                raise ValueError("planted")
+            yield batch * np.nan if index == 15 and fault else batch
+
+    source = streamz.Stream.from_iterable(batches())
+    node = (source.rescale(1, client) if client else source).windowed_pca(2, Window("1000rows"))
+    models = node.sink_to_list()
+    source.start()
+    with pytest.raises(ValueError, match=r"NaN|planted") if fault else nullcontext():
+        node.flush()
+    assert_is_pca_of(models[0], X[:750] if fault else X)
 
 
 def test_a_refused_first_batch_settles_nothing():
