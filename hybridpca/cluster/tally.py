@@ -10,7 +10,7 @@ from hybridpca.cluster.workers import Ref, Workers
 from hybridpca.core.accuracy import first_budget
 from hybridpca.core.factor import Factor, condense, join
 from hybridpca.core.model import Model
-from hybridpca.core.moments import Moments, merge
+from hybridpca.core.moments import Moments, merge, merge_onto
 from hybridpca.core.rows import Array
 from hybridpca.core.sketch import Seed, absorb, fold, thin
 from hybridpca.core.solve import solve_whole
@@ -174,5 +174,4 @@ def fold_block(rows: Array, selection: Selection, every: float, precision: str, 
 
 
 def condense_onto(earlier: Moments | None, tile: Tile, factor: Factor) -> Moments:
-    moments = condense(factor, tile)
-    return moments if earlier is None else merge(earlier, moments)
+    return merge_onto(earlier, condense(factor, tile))

@@ -10,6 +10,10 @@ from hybridpca.core.rows import Array
 from hybridpca.core.triangle import Layout
 
 
+def _degrees(count: int) -> int:
+    return max(count - 1, 1)
+
+
 class Marginals(NamedTuple):
     """What the moments say of each feature by itself. Arrays are (features,)."""
 
@@ -23,7 +27,7 @@ class Marginals(NamedTuple):
 
     @property
     def degrees(self) -> int:
-        return max(self.n_rows - 1, 1)
+        return _degrees(self.n_rows)
 
     @property
     def noise(self) -> float:
@@ -37,7 +41,7 @@ class Marginals(NamedTuple):
 def marginals_of(
     count: int, mean: Array, diagonal: Array, diagonal_error: Array | float, collisions: Array, epsilon: float
 ) -> Marginals:
-    variance, held = (np.maximum(squares, 0) / max(count - 1, 1) for squares in (diagonal + diagonal_error, diagonal))
+    variance, held = (np.maximum(squares, 0) / _degrees(count) for squares in (diagonal + diagonal_error, diagonal))
     return Marginals(count, mean, variance, held, collisions, epsilon)
 
 
@@ -71,7 +75,7 @@ class Moments:
 
     @property
     def degrees(self) -> int:
-        return max(self.count - 1, 1)
+        return _degrees(self.count)
 
     def __sizeof__(self) -> int:
         # Dask plans transfers and spilling by this.
@@ -102,6 +106,10 @@ def merge(*parts: Moments) -> Moments:
         scatter += part.scatter
     shares = np.array([part.count / count for part in parts])
     return _pool(parts, shares, [1.0] * len(parts), scatter, count, spread=count)
+
+
+def merge_onto(earlier: Moments | None, moments: Moments) -> Moments:
+    return moments if earlier is None else merge(earlier, moments)
 
 
 def blend(old: Moments, new: Moments, decay: float) -> Moments:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridpca.core.moments import Moments, merge, split_sum
+from hybridpca.core.moments import Moments, merge_onto, split_sum
 from hybridpca.core.rows import Array, dense, require_finite, scratch_like, slabs, working_dtype
 from hybridpca.core.tiling import Tile
 from hybridpca.core.triangle import Layout
@@ -54,8 +54,7 @@ def summarise(rows: Any, tile: Tile | None = None, precision: str = "auto", firs
 
 
 def accumulate(earlier: Moments | None, rows: Any, tile: Tile | None, precision: str) -> Moments:
-    moments = summarise(rows, tile, precision)
-    return moments if earlier is None else merge(earlier, moments)
+    return merge_onto(earlier, summarise(rows, tile, precision))
 
 
 def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float) -> Moments | None:
