@@ -47,7 +47,9 @@ def solve(covariance: Covariance, spec: PCASpec, previous: Model | None = None) 
         log.warning("The solver stopped at a residual of %.1e. Ask for fewer components.", pairs.residual)
 
     vectors = problem.to_features(pairs.vectors)
-    storage_noise = (epsilon * marginals.mean * weights) ** 2 / 4 * (marginals.variance > 0)
+    # With precision="float32", rows are centred in float64 before they are rounded, so a large mean costs no digits.
+    stored = _EPSILON if spec.precision == "float32" else epsilon
+    storage_noise = (stored * marginals.mean * weights) ** 2 / 4 * (marginals.variance > 0)
     variances = _without_noise(pairs.values * total, vectors, spread, storage_noise, epsilon, tolerance)
     order = np.argsort(-variances, kind="stable")
     variances = variances[order]

@@ -96,3 +96,9 @@ def test_the_count_moves_in_fives_and_holds_where_the_plain_rule_flaps():
     for rate in [*rates, 0.7, 0.93]:
         counts.append(steady_count(spectrum(rate), 1, 0.95, 200, counts[-1]))
     assert counts[1:] == [20, *[25] * 7, 10, 45]
+
+
+def test_float32_precision_keeps_the_limits_of_float64_rows_far_from_zero():
+    X = correlated(3000, 40, offset=1e7)
+    full, single = (HybridPCA(3, precision=precision).fit(X).model_ for precision in ("auto", "float32"))
+    assert single.limits == pytest.approx(full.limits, rel=1e-5)
