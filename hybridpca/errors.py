@@ -1,6 +1,7 @@
 """Errors that a user can act on. Each message gives the value, the rule and the remedy."""
 
 from collections.abc import Collection
+from importlib.util import find_spec
 from numbers import Integral
 
 
@@ -36,3 +37,8 @@ def require_count(name: str, value: object, least: int = 1) -> None:
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise SettingError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}.")
+
+
+def require_extra(feature: str, module: str, extra: str) -> None:
+    if find_spec(module) is None:
+        raise SettingError(f"{feature} needs {module}, which is not installed. Run: pip install 'hybridpca[{extra}]'")

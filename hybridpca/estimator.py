@@ -22,11 +22,13 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     Args:
         n_components: a count, a share of the variance such as 0.95, or None for all.
+        method: "pca"; "hashing", a random projection to `n_components` columns that reads no rows to fit; or
+            "tsne", which places the PCA output on a two-dimensional map.
         standardize: divide each feature by its standard deviation.
         whiten: give each output column unit variance.
         solver: "exact", or "sketch" for many rows of wide data.
         accuracy: the share that a sketch must capture of the variance that the exact components would.
-        random_state: seeds a sketch. An exact model does not depend on it.
+        random_state: seeds a sketch, hashing or t-SNE. An exact PCA does not depend on it.
         precision: "float32" multiplies float64 input in float32: twice as fast, and right to about 1e-6.
         chunk_size: the most features along one side of a chunk of the covariance matrix.
 
@@ -45,6 +47,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self,
         n_components: int | float | None = None,
         *,
+        method: str = "pca",
         standardize: bool = False,
         whiten: bool = False,
         solver: str = "exact",
@@ -54,6 +57,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         chunk_size: int | None = None,
     ) -> None:
         self.n_components = n_components
+        self.method = method
         self.standardize = standardize
         self.whiten = whiten
         self.solver = solver
@@ -67,7 +71,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         before = dict(self.__dict__)
         try:
             fit = self._start(X, least_rows=2)
-            if fit.count < max(2, fit.spec.fixed_count or 0):
+            if fit.learns and fit.count < max(2, fit.spec.fixed_count or 0):
                 raise SettingError(
                     f"n_components={self.n_components!r} needs at least {max(2, fit.spec.fixed_count or 0)} "
                     f"rows, but X has {fit.count}. Ask for fewer components, or give more rows."
@@ -86,6 +90,10 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         if not hasattr(self, "_fit"):
             self._fit = self._start(X, least_rows=0)
         else:
+            if self.method != self._fit.spec.method:
+                raise SettingError(
+                    f"method is {self.method!r}, but the rows so far were fitted with another. Call fit."
+                )
             self._fit.spec = self._spec(self._fit.spec.seed)
             _add(self._fit, self._checked(X, reset=False, least_rows=0))
         return self
@@ -93,7 +101,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def transform(self, X: Any) -> Any:
         """(rows, features) to (rows, components). Lazy for Dask input."""
         model = self.model_
-        return _map(model.transform, self._checked(X, reset=False, least_rows=0), model.n_components)
+        return _map(model.transform, self._checked(X, reset=False, least_rows=0), model.n_outputs)
 
     def inverse_transform(self, X: Any) -> Any:
         """(rows, components) back to (rows, features). Lazy for Dask input."""
@@ -139,10 +147,10 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     @property
     def _n_features_out(self) -> int:
-        return self.n_components_
+        return self.model_.n_outputs
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_fit") and self._fit.count > 0
+        return hasattr(self, "_fit") and (self._fit.count > 0 or not self._fit.learns)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -160,6 +168,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             self.chunk_size,
             seed=seed,
             accuracy=self.accuracy,
+            method=self.method,
         )
 
     def _start(self, X: Any, least_rows: int, budget: int | None = None) -> BatchFit:
@@ -200,7 +209,8 @@ def _whole_rows(X: Any) -> Any:
 
 
 def _add(fit: BatchFit, rows: Any) -> None:
-    (fit.add_collection if _is_dask(rows) else fit.add_rows)(rows)
+    if fit.learns:
+        (fit.add_collection if _is_dask(rows) else fit.add_rows)(rows)
 
 
 def _map(function: Callable[[Any], Array], rows: Any, width: int) -> Any:

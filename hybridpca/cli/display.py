@@ -36,8 +36,15 @@ def counted(number: int, noun: str) -> str:
 
 
 def model_line(model: Model) -> str:
+    if model.method == "hashing":
+        return (
+            f"Version {model.version}: hashes {counted(model.n_features, 'feature')}, each in its own units, "
+            f"to {counted(model.n_outputs, 'column')}. It raises no alarms."
+        )
+    sketch = f" Its sketch has an estimated accuracy of {model.accuracy:.2%}." if model.accuracy < 1 else ""
+    drawn = " Its output is a place on a t-SNE map." if model.method == "tsne" else ""
     return (
         f"Version {model.version}: {counted(model.n_components, 'component')} of "
         f"{counted(model.n_features, 'feature')} keep {model.explained_variance_ratio.sum():.1%} of the variance "
-        f"of {counted(model.n_samples, 'row')}."
-    ) + (f" Its sketch has an estimated accuracy of {model.accuracy:.2%}." if model.accuracy < 1 else "")
+        f"of {counted(model.n_samples, 'row')}.{sketch}{drawn}"
+    )

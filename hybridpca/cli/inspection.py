@@ -28,12 +28,14 @@ def show_store(url: str, version: int | None, as_json: bool, storage_options: St
             "explained_variance": model.explained_variance.tolist(),
             "explained_variance_ratio": ratios.tolist(),
         }
-        sizes = {"n_features": model.n_features, "n_components": model.n_components}
+        sizes = {"n_features": model.n_features, "n_components": model.n_components, "n_outputs": model.n_outputs}
         click.echo(json.dumps({**facts, "feature_names": names, **sizes, **figures, "versions": versions}, indent=2))
         return
 
     results.print(f"{shown(url)} holds {counted(len(versions), 'version')}, from {versions[0]} to {versions[-1]}.")
     results.print(model_line(model))
+    if not model.n_components:
+        return
     window = "all its input" if model.window_end is None else f"[{facts['window_start']}, {facts['window_end']})"
     results.print(f"Fitted on {window}; stored at {facts['created']}.")
     results.print(f"Alarm limits: T2 {model.limits.t2:.4g}, SPE {model.limits.spe:.4g}.")

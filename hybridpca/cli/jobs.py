@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from fsspec.implementations.local import LocalFileSystem
 
 from hybridpca.cli.display import counted, model_line, notices, progress_bars, results
-from hybridpca.cli.settings import FitSettings, RunSettings, ScoreSettings, Settings
+from hybridpca.cli.settings import FitSettings, RunSettings, ScoreSettings, Settings, missing
 from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core.model import Model
 from hybridpca.core.rows import listed
@@ -21,7 +21,7 @@ from hybridpca.store.folder import shown
 from hybridpca.store.snapshots import Store, load_model
 from hybridpca.stream.file_jobs import FileJob, Outcome
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.plan import Plan
+from hybridpca.stream.plan import HashingPlan, make_plan
 from hybridpca.windows.window import Window
 
 _MOST_NOTICES = 10
@@ -32,27 +32,22 @@ def fit(settings: FitSettings) -> None:
     spec.most_components(source.width)
     store = _writable_store(settings)
     with _job(settings, source, None) as (job, _):
-        job.fit(spec, store)
+        job.hash(HashingPlan(spec), store, None) if spec.method == "hashing" else job.fit(spec, store)
 
 
 def run(settings: RunSettings) -> None:
-    window = Window(settings.window, settings.slide)
-    if not window.by_count and settings.time_column is None:
-        raise SettingError(
-            f"The window {settings.window!r} is a duration, so rows need times. "
-            "Name their column with --time-column, or count rows, as in --window 500rows."
-        )
+    window = None if settings.method == "hashing" else _window(settings)
     init = load_model(settings.init, storage_options=settings.storage_options) if settings.init else None
-    plan = Plan(_spec(settings, steady=True), window, settings.decay, settings.refresh_every, init)
+    plan = make_plan(_spec(settings, steady=True), window, settings.decay, settings.refresh_every, init)
     source, sink = _source(settings, init), _sink(settings, settings.out) if settings.out else None
-    plan.spec.most_components(source.width)
+    width = plan.output_width(source.width)
     store = _writable_store(settings)
     with _job(settings, source, sink) as (job, outcome):
-        job.run(plan, store, sink)
+        job.hash(plan, store, sink) if isinstance(plan, HashingPlan) else job.run(plan, store, sink)
     if outcome.thin_windows:
         results.print(f"{counted(outcome.thin_windows, 'window')} had too few rows for a model.")
     if settings.out:
-        results.print(f"Wrote {shown(settings.out)}, with pc1 to pc{plan.output_width(source.width)}.")
+        results.print(f"Wrote {shown(settings.out)}, with pc1 to pc{width}.")
 
 
 def score(settings: ScoreSettings) -> None:
@@ -60,13 +55,27 @@ def score(settings: ScoreSettings) -> None:
     source, sink = _source(settings, model), _sink(settings, settings.out)
     with _job(settings, source, sink) as (job, outcome):
         job.score(model, sink)
-    share = outcome.alarms / outcome.rows
-    results.print(f"Wrote {shown(settings.out)}, with {counted(outcome.alarms, 'alarm')} ({share:.1%}).")
+    alarms = f"{counted(outcome.alarms, 'alarm')} ({outcome.alarms / outcome.rows:.1%})"
+    results.print(f"Wrote {shown(settings.out)}{'' if model.method == 'hashing' else f', with {alarms}'}.")
+
+
+def _window(settings: RunSettings) -> Window:
+    if settings.window is None:
+        raise SettingError(missing("window"))
+    window = Window(settings.window, settings.slide)
+    if not window.by_count and settings.time_column is None:
+        raise SettingError(
+            f"The window {settings.window!r} is a duration, so rows need times. "
+            "Name their column with --time-column, or count rows, as in --window 500rows."
+        )
+    return window
 
 
 def _spec(settings: FitSettings, steady: bool) -> PCASpec:
-    shared = {"standardize", "whiten", "solver", "accuracy", "seed", "precision", "chunk_size", "max_components"}
-    return PCASpec(settings.components, steady=steady, **settings.model_dump(include=shared))
+    # Hashing cannot standardise, so there the default does not apply.
+    standardize = settings.standardize and (settings.method != "hashing" or "standardize" in settings.model_fields_set)
+    shared = {"method", "whiten", "solver", "accuracy", "seed", "precision", "chunk_size", "max_components"}
+    return PCASpec(settings.components, standardize, steady=steady, **settings.model_dump(include=shared))
 
 
 def _writable_store(settings: FitSettings) -> Store:
@@ -122,7 +131,10 @@ def _job(settings: Settings, source: FileSource, sink: FileSink | None) -> Itera
             notices.print(f"{_stored(outcome, settings)} They are whole.{' No output was written.' if sink else ''}")
         raise
     seconds = time.monotonic() - began
-    results.print(f"Read {counted(outcome.rows, 'row')} in {seconds:.1f} s ({outcome.rows / seconds:,.0f} a second).")
+    if outcome.rows:
+        results.print(
+            f"Read {counted(outcome.rows, 'row')} in {seconds:.1f} s ({outcome.rows / seconds:,.0f} a second)."
+        )
     if outcome.models:
         results.print(_stored(outcome, settings))
     if outcome.model is not None:

@@ -64,6 +64,9 @@ class Settings(BaseModel):
 
 
 class FitSettings(Settings):
+    method: Literal["pca", "hashing", "tsne"] = _setting(
+        "Hashing is for the highest rates, and t-SNE for pictures.", "pca|hashing|tsne", default="pca"
+    )
     components: Annotated[int | float, BeforeValidator(_count_or_share)] = _setting(
         "How many to keep, or the share of the variance.", "K", default=0.95
     )
@@ -76,7 +79,7 @@ class FitSettings(Settings):
         "A sketch is far faster on many wide rows.", "exact|sketch", default="exact"
     )
     accuracy: float = _setting("What a sketch must capture of the exact components' variance.", "SHARE", default=0.99)
-    seed: int = _setting("Seeds a sketch.  [default: 0]", "N", default=0)
+    seed: int = _setting("Seeds a sketch, hashing or t-SNE.  [default: 0]", "N", default=0)
     precision: Literal["auto", "float32"] = _setting(
         "float32 multiplies float64 input in float32.", "auto|float32", default="auto"
     )
@@ -87,7 +90,9 @@ class FitSettings(Settings):
 
 
 class RunSettings(FitSettings):
-    window: str = _setting("Window size, such as 5min or 500rows.", "SPAN")
+    window: str | None = _setting(
+        "Window size, such as 5min or 500rows.  [required, but for hashing]", "SPAN", default=None
+    )
     slide: str | None = _setting("Step between windows.  [default: the size]", "SPAN", default=None)
     decay: float = _setting("Weight of the previous covariance in each new one.", "W", default=0.0)
     refresh_every: int | None = _setting("Also make a model every N rows between window ends.", "N", default=None)
@@ -106,6 +111,10 @@ _KEYS = sorted({*RunSettings.model_fields, *ScoreSettings.model_fields})
 
 def flag(name: str) -> str:
     return "INPUT" if name == "inputs" else "--" + name.replace("_", "-")
+
+
+def missing(name: str) -> str:
+    return f"{flag(name)} is missing. Give it, or put `{name}:` in the --config file."
 
 
 def storage_options(config: Path | None) -> dict[str, Any]:
@@ -141,7 +150,7 @@ def _read_yaml(config: Path) -> dict[str, Any]:
 def _explain(problem: Mapping[str, Any], flags: Mapping[str, object], config: Path | None) -> str:
     name = str(problem["loc"][0])
     if problem["type"] == "missing":
-        return f"{flag(name)} is missing. Give it, or put `{name}:` in the --config file."
+        return missing(name)
     where = flag(name) if name in flags else f"In {config}, {name}"
     rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
     value = "unusable" if name == "storage_options" else repr(problem["input"])

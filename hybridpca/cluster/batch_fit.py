@@ -11,10 +11,13 @@ import numpy as np
 from hybridpca.cluster import memory
 from hybridpca.cluster.workers import LocalWorkers
 from hybridpca.core import blas_threads
+from hybridpca.core.embedding import with_map
 from hybridpca.core.factor import Factor, condense, join
+from hybridpca.core.hashing import hashing_model
 from hybridpca.core.model import Model
 from hybridpca.core.moments import Moments, merge
 from hybridpca.core.rows import Array, Names, block_rows, require_finite, slabs, working_dtype
+from hybridpca.core.sample import Sample, draw, pool
 from hybridpca.core.sketch import Seed, absorb, fold, thin
 from hybridpca.core.solve import solve_whole
 from hybridpca.core.spec import PCASpec
@@ -42,7 +45,9 @@ class BatchFit:
         self._factor: Factor | None = None
         self._waiting: list[Array] = []
         self._waiting_rows = 0
-        self._model: Model | None = None
+        self._sample: Sample = ()
+        self.learns = spec.method != "hashing"
+        self._model: Model | None = None if self.learns else hashing_model(spec, width, names)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -75,14 +80,18 @@ class BatchFit:
         total = self.count + array.shape[0]
         if not self._as_factor(total, np.nan_to_num(array.shape[0])):
             self.count += self._reduce(array)
-        elif part := dask_input.fold_collection(array, self.budget, self.count, self.spec.precision, self._seed()):
+            return
+        part, sample = dask_input.fold_collection(array, self.budget, self.count, self.spec, self._seed())
+        if part is not None:
             self._absorb(part)
+            self._keep(sample)
             self.count += part.count
 
     def model(self) -> Model:
         if self._model is None or self._model.n_samples != self.count:
             self._summarise_waiting()
-            self._model = replace(self._solve(), feature_names=self._names)
+            model = replace(self._solve(), feature_names=self._names)
+            self._model = with_map(model, self.spec, self._model, self._sample) if self.spec.method == "tsne" else model
         return self._model
 
     @property
@@ -134,6 +143,7 @@ class BatchFit:
             import dask.array as da
 
             self._reduce(da.from_array(rows, chunks=("auto", -1), name=False, asarray=False))
+            return
         else:
             threads = max(1, min(blas_threads.current(), count // 256)) if count * width**2 > _THREADED_WORK else 1
             shares = list(slabs(count, -(-count // threads)))
@@ -144,6 +154,11 @@ class BatchFit:
                     )
                 )
             )
+        if size := self.spec.sample_size:
+            self._keep(draw(rows, total - count, size, total, np.random.default_rng(self.spec.seed).random()))
+
+    def _keep(self, sample: Sample) -> None:
+        self._sample = pool(self.spec.sample_size, self._sample, sample)
 
     def _absorb(self, part: Factor) -> None:
         self._factor = absorb(self._factor, part, self.budget, (*self._seed(), 0))
@@ -172,6 +187,9 @@ class BatchFit:
         memory.require_room(self._tiling, 0, room)
         homes = sorted(client.nthreads()) if memory.needs(self._tiling, 0, room).spread else []
         before = self.count - self._waiting_rows - (self._factor.count if self._factor else 0)
-        tiles, count = dask_input.summarise_collection(array, self._tiling, self.spec.precision, self._tiles, homes)
+        tiles, count, sample = dask_input.summarise_collection(
+            array, self._tiling, self.spec, self._seed(), self._tiles, homes
+        )
+        self._keep(sample)
         self._tiles = tiles if count else None
         return count - before

@@ -10,6 +10,7 @@ import dask.base
 import dask.threaded
 import numpy as np
 from dask.system import CPU_COUNT
+from dask.utils import funcname
 
 from hybridpca.cluster.covariance import opaque
 from hybridpca.cluster.memory import Room
@@ -17,7 +18,9 @@ from hybridpca.core import blas_threads
 from hybridpca.core.factor import Factor, join
 from hybridpca.core.moments import Moments, merge
 from hybridpca.core.rows import Array, as_rows, working_dtype
+from hybridpca.core.sample import Sample, draw, pool
 from hybridpca.core.sketch import Seed, fold
+from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import accumulate
 from hybridpca.core.tiling import Tile, Tiling
 from hybridpca.errors import InputError
@@ -54,24 +57,27 @@ def cluster_room(client: Any) -> Room | None:
     return Room(len(limits), min(limits)) if limits and all(limits) else None
 
 
-def fold_collection(array: Any, budget: int | None, earlier_rows: int, precision: str, seed: Seed) -> Factor | None:
-    """The factor of a Dask array, folded to about `budget` rows, or None without rows."""
-    chunks = array.to_delayed().ravel()
+def fold_collection(
+    array: Any, budget: int | None, earlier_rows: int, spec: PCASpec, seed: Seed
+) -> tuple[Factor | None, Sample]:
+    """The factor of a Dask array, folded to about `budget` rows, or None without rows; and a sample."""
+    chunks, precision = array.to_delayed().ravel(), spec.precision
     task = partial(_fold_chunk, rows=array.shape[0], chunks=len(chunks), earlier=earlier_rows, budget=budget)
     level = [dask.delayed(task)(chunk, precision, (*seed, index)) for index, chunk in enumerate(chunks)]
     with _cores_shared_by_tasks(array):
-        factor: Factor | None = _tree(join, level).compute()
-    return factor
+        factor, sample = dask.compute(_tree(join, level), _sample(array, chunks, spec, seed))
+    return factor, sample
 
 
 def summarise_collection(
-    array: Any, tiling: Tiling, precision: str, earlier: Sequence[Any] | None, homes: Sequence[str]
-) -> tuple[list[Any], int]:
-    """Moments for each tile, and their count, reading each chunk once. Several tiles stay where they are made.
+    array: Any, tiling: Tiling, spec: PCASpec, seed: Seed, earlier: Sequence[Any] | None, homes: Sequence[str]
+) -> tuple[list[Any], int, Sample]:
+    """Moments for each tile, their count, and a sample, reading each chunk once.
 
-    With `homes`, the tiles are dealt to those workers.
+    Several tiles stay where they are made. With `homes`, they are dealt to those workers.
     """
-    chunks = array.to_delayed().ravel()
+    chunks, precision = array.to_delayed().ravel(), spec.precision
+    sample = _sample(array, chunks, spec, seed)
     tiles: list[Any] = []
     for index, tile in enumerate(tiling.tiles):
         total = None if earlier is None else earlier[index]
@@ -86,17 +92,32 @@ def summarise_collection(
         tiles.append(total)
     with _cores_shared_by_tasks(array):
         if len(tiles) == 1:
-            return [moments := tiles[0].compute()], _count(moments)
-        tiles = list(dask.persist(*tiles, optimize_graph=False))
-        return tiles, max(dask.compute(*map(dask.delayed(_count), tiles)))
+            moments, sample = dask.compute(tiles[0], sample)
+            return [moments], _count(moments), sample
+        sample, *tiles = dask.persist(sample, *tiles, optimize_graph=False)
+        sample, *counts = dask.compute(sample, *map(dask.delayed(_count), tiles))
+        return tiles, max(counts), sample
 
 
 def merge_lazily(earlier: Any, moments: Moments) -> Any:
     return dask.delayed(merge)(earlier, opaque(moments)).persist()
 
 
+def _sample(array: Any, chunks: Sequence[Any], spec: PCASpec, seed: Seed) -> Any:
+    if not spec.sample_size:
+        return ()
+    salts, task = np.random.default_rng(seed).random(len(chunks)), dask.delayed(_sample_chunk)
+    level = [task(chunk, spec.sample_size, array.shape[0], salt) for chunk, salt in zip(chunks, salts, strict=True)]
+    return _tree(partial(pool, spec.sample_size), level)
+
+
+def _sample_chunk(chunk: Any, size: int, total: float, salt: float) -> Sample:
+    rows = as_rows(chunk)
+    return draw(rows, 0, size, np.fmax(total, rows.shape[0]), salt)
+
+
 def _tree(combine: Callable[..., Any], level: list[Any]) -> Any:
-    task = dask.delayed(partial(_combine_present, combine), name=combine.__name__)
+    task = dask.delayed(partial(_combine_present, combine), name=funcname(combine))
     while len(level) > 1:
         level = [task(*level[at : at + _FAN_IN]) for at in range(0, len(level), _FAN_IN)]
     return level[0]
@@ -131,6 +152,6 @@ def _cores_shared_by_tasks(array: Any) -> Iterator[None]:
     with ExitStack() as stack:
         on_threads = dask.base.get_scheduler(collections=[array]) is dask.threaded.get
         if on_threads and not (dask.config.get("pool", None) or dask.config.get("num_workers", None)):
-            pool = stack.enter_context(blas_threads.shared_among(min(array.npartitions, CPU_COUNT)))
-            stack.enter_context(dask.config.set(pool=pool))
+            threads = stack.enter_context(blas_threads.shared_among(min(array.npartitions, CPU_COUNT)))
+            stack.enter_context(dask.config.set(pool=threads))
         yield

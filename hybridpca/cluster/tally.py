@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 from itertools import count as counter
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from hybridpca.cluster import memory
 from hybridpca.cluster.workers import Ref, Workers
 from hybridpca.core.accuracy import first_budget
+from hybridpca.core.embedding import with_map
 from hybridpca.core.factor import Factor, condense, join
 from hybridpca.core.model import Model
 from hybridpca.core.moments import Moments, merge, merge_onto
 from hybridpca.core.rows import Array
+from hybridpca.core.sample import Sample, draw, pool
 from hybridpca.core.sketch import Seed, absorb, fold, thin
 from hybridpca.core.solve import solve_whole
 from hybridpca.core.spec import PCASpec
@@ -51,6 +55,7 @@ class Site:
         self.most_factor_rows = max(memory.most_factor_rows(width), self.thin_rows)
         self._serial = counter()
         self._turn = counter()
+        self.salts = np.random.default_rng(spec.seed)
         self.require_room(min(rows, (self.budget or math.inf) * max(panes, 1)))
 
     def require_room(self, rows: float = math.inf) -> None:
@@ -79,9 +84,16 @@ class Site:
         few = not dense and sum(tally.factor_rows for tally in tallies) < self.thin_rows
         return [tally.as_factor() if few else tally.as_moments() for tally in tallies]
 
-    def solve(self, summary: Placed, previous: Model | None) -> Model:
+    def solve(self, summary: Placed, previous: Model | None, samples: Sequence[Ref]) -> Model:
         # Rows are dealt evenly, so solves take turns too.
-        worker = next(self._turn) % len(self.workers.hosts)
+        workers, worker = self.workers, next(self._turn) % len(self.workers.hosts)
+        model = self._solve_pca(summary, previous, worker)
+        if self.spec.method == "tsne":
+            pca, before = workers.put(model, worker), previous and workers.put(previous, worker)
+            model = workers.fetch(workers.submit(with_map, pca, self.spec, before, *samples, worker=worker))
+        return model
+
+    def _solve_pca(self, summary: Placed, previous: Model | None, worker: int) -> Model:
         if not summary.thin:
             return self.workers.solve(summary.parts, self.tiling, self.spec, previous, worker)
         start = self.workers.put(previous, summary.worker) if previous else None
@@ -103,7 +115,14 @@ class Tally:
         self._moments: dict[int, Placed] = {}
         self._factor: Placed | None = None
         self._rows = 0.0
+        self._samples: dict[int, Ref] = {}
+        self._salt = site.salts.random()
         self.count = 0
+
+    @property
+    def sample(self) -> list[Ref]:
+        """The parts of a sample of the rows, if the model needs one."""
+        return list(self._samples.values())
 
     @property
     def factor_rows(self) -> float:
@@ -118,8 +137,16 @@ class Tally:
 
     def add(self, worker: int, block: Ref, selection: Selection, count: int) -> list[Ref]:
         """Add `count` selected rows of a block that `worker` holds. Returns the tasks."""
+        first_place, self.count = self.count, self.count + count
+        tasks = self._summarise(worker, block, selection, count)
+        if size := self._site.spec.sample_size:
+            arguments = self._samples.get(worker), block, selection, first_place, size, self.count, self._salt
+            self._samples[worker] = self._site.workers.submit(sample_block, *arguments, worker=worker)
+            tasks = [*tasks, self._samples[worker]]
+        return tasks
+
+    def _summarise(self, worker: int, block: Ref, selection: Selection, count: int) -> list[Ref]:
         site, submit = self._site, self._site.workers.submit
-        self.count += count
         every = max(self.count, self._expected_rows) / site.budget if site.budget else 0
         if self._budget is None and every <= 1 and self.count >= site.thin_rows:
             return self._add_moments(worker, summarise_block, block, selection, site.spec.precision)
@@ -171,6 +198,12 @@ def summarise_block(earlier: Moments | None, tile: Tile, rows: Array, selection:
 
 def fold_block(rows: Array, selection: Selection, every: float, precision: str, seed: Seed) -> Factor:
     return fold(rows[selection], every, precision, seed)
+
+
+def sample_block(
+    earlier: Sample | None, rows: Array, selection: Selection, first_place: int, size: int, total: int, salt: float
+) -> Sample:
+    return pool(size, earlier or (), draw(rows[selection], first_place, size, total, salt))
 
 
 def condense_onto(earlier: Moments | None, tile: Tile, factor: Factor) -> Moments:

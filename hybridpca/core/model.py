@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from hybridpca.core.rows import Array, Names, as_rows, by_name, dense, working_dtype
 from hybridpca.core.scoring import Projector, Scores
+from hybridpca.errors import SettingError
 
 # A time for windows by time, a row number for windows by count.
 Bound: TypeAlias = np.datetime64 | int | None
@@ -45,6 +46,9 @@ class Model:
         refreshed_at: for a refresh between window ends, the time or row number up to which it has seen rows.
     """
 
+    method: ClassVar[str] = "pca"
+    array_names: ClassVar[tuple[str, ...]] = ("mean", "scale", "components", "explained_variance")
+
     mean: Array
     scale: Array
     components: Array
@@ -63,7 +67,7 @@ class Model:
     _projectors: dict[np.dtype[Any], Projector] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        for name in ("mean", "scale", "components", "explained_variance"):
+        for name in self.array_names:
             view = np.ascontiguousarray(getattr(self, name), np.float64).view()
             view.flags.writeable = False
             object.__setattr__(self, name, view)
@@ -73,9 +77,12 @@ class Model:
 
     def __repr__(self) -> str:
         window = "" if self.window_end is None else f", window=[{self.window_start}, {self.window_end})"
+        return f"Model(version={self.version}, {self._outline()}{window})"
+
+    def _outline(self) -> str:
         return (
-            f"Model(version={self.version}, {self.n_features} features -> {self.n_components} components, "
-            f"variance kept={self.explained_variance_ratio.sum():.1%}, n_samples={self.n_samples}{window})"
+            f"{self.n_features} features -> {self.n_components} components, "
+            f"variance kept={self.explained_variance_ratio.sum():.1%}, n_samples={self.n_samples}"
         )
 
     @property
@@ -85,6 +92,11 @@ class Model:
     @property
     def n_components(self) -> int:
         return len(self.components)
+
+    @property
+    def n_outputs(self) -> int:
+        """The width of what `transform` returns."""
+        return self.n_components
 
     @property
     def explained_variance_ratio(self) -> Array:
@@ -104,6 +116,8 @@ class Model:
 
     def inverse_transform(self, Z: Any) -> Array:
         """(rows, components) back to (rows, features), in the original units."""
+        if self.method != "pca":
+            raise SettingError(f"The output of method {self.method!r} cannot be turned back into rows. Use PCA.")
         single = np.ndim(Z) == 1
         reduced = dense(as_rows(np.asarray(Z)[None] if single else Z, self.n_components))
         basis = self.components * self.scale
@@ -126,6 +140,10 @@ class Model:
     def _apply(self, X: Any, statistics: bool) -> tuple[Array, Array, Array]:
         single = np.ndim(X) == 1
         rows = as_rows(self._one_row(X) if single else by_name(X, self.feature_names), self.n_features)
+        components, spe, t2 = self._reduce(rows, statistics)
+        return (components[0], spe.sum(), t2.sum()) if single else (components, spe, t2)
+
+    def _reduce(self, rows: Any, statistics: bool) -> tuple[Array, Array, Array]:
         dtype = working_dtype(rows.dtype)
         with np.errstate(all="ignore"):
             projector = self._projector(dtype if self._fits_float32 else np.dtype(np.float64))
@@ -134,8 +152,7 @@ class Model:
                 components, spe, t2 = self._projector(np.dtype(np.float64)).project(rows, statistics)
             if self.whiten:
                 components *= self._whitening
-            components = components.astype(dtype, copy=False)
-        return (components[0], spe.sum(), t2.sum()) if single else (components, spe, t2)
+            return components.astype(dtype, copy=False), spe, t2
 
     def _one_row(self, row: Any) -> Any:
         # A pandas Series carries its feature names in its index.

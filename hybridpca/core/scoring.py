@@ -1,5 +1,6 @@
 """Rows through a model: components, SPE and T2, in one pass over slabs that stay in cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,6 +26,17 @@ class Scores:
     alarm: Array  # whether either is over its limit
 
 
+def in_shares(rows: Any, fill: Callable[[slice], None], values_a_row: int = 0) -> None:
+    """Call `fill` with slices that cover `rows`, on several threads if there is enough to do."""
+    count = rows.shape[0]
+    if count * (values_a_row or rows.shape[1]) < _THREADED_VALUES:
+        return fill(slice(0, count))
+    from hybridpca.core import blas_threads
+
+    blas_threads.in_threads([partial(fill, share) for share in slabs(count, -(-count // blas_threads.current()))])
+    return None
+
+
 class Projector:
     """A model's arrays, made ready for rows of one type."""
 
@@ -47,19 +59,13 @@ class Projector:
 
     def project(self, rows: Any, statistics: bool) -> tuple[Array, Array, Array]:
         """Unwhitened components (rows, components), SPE and T2 (rows,); the last two only with `statistics`."""
-        count, width = rows.shape
+        count = rows.shape[0]
         projected, (spe, t2) = np.empty((count, self._count), self._dtype), np.empty((2, count if statistics else 0))
-        if count * width < _THREADED_VALUES:
-            self._fill(rows, slice(0, count), projected, spe, t2)
-        else:
-            from hybridpca.core import blas_threads
-
-            shares = slabs(count, -(-count // blas_threads.current()))
-            blas_threads.in_threads([partial(self._fill, rows, share, projected, spe, t2) for share in shares])
+        in_shares(rows, partial(self._fill, rows, projected, spe, t2))
         return projected, spe, t2
 
     @np.errstate(all="ignore")
-    def _fill(self, rows: Any, share: slice, projected: Array, spe: Array, t2: Array) -> None:
+    def _fill(self, rows: Any, projected: Array, spe: Array, t2: Array, share: slice) -> None:
         size = max(_LEAST_SLAB_ROWS, _CACHED_VALUES // rows.shape[1])
         scratch = scratch_like(rows, (min(size, share.stop - share.start), rows.shape[1]), self._dtype)
         for start in range(share.start, share.stop, size):

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-from hybridpca.errors import SettingError, require_choice, require_count
+from hybridpca.errors import SettingError, require_choice, require_count, require_extra
 
+METHODS = ("pca", "hashing", "tsne")
 SOLVERS = ("exact", "sketch")
 PRECISIONS = ("auto", "float32")
+
+_MAP_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class PCASpec:
     steady: bool = False
     # For a sketch, the share to capture of the variance that the exact components would.
     accuracy: float = 0.99
+    method: str = "pca"
 
     def __post_init__(self) -> None:
         wanted = self.n_components
@@ -46,6 +50,25 @@ class PCASpec:
                 require_count(name, getattr(self, name))
         if self.max_components is not None and self.variance_target is None:
             raise SettingError("max_components only limits a variance target, such as 0.95. Leave it out.")
+        require_choice("method", self.method, METHODS)
+        if self.method == "tsne":
+            require_extra("method='tsne'", "openTSNE", "tsne")
+        if self.method == "hashing":
+            if self.fixed_count is None:
+                raise SettingError(
+                    f"The number of components is {wanted!r}, but hashing needs a count. Give one, such as 128."
+                )
+            self.refuse_learning(standardize=self.standardize, whiten=self.whiten, solver=self.solver != "exact")
+
+    @staticmethod
+    def refuse_learning(**given: object) -> None:
+        for name in filter(given.get, given):
+            raise SettingError(f"{name} was given, but hashing learns nothing from the rows. Leave it out, or use PCA.")
+
+    @property
+    def sample_size(self) -> int:
+        """How many rows a model needs to see whole, beside the moments."""
+        return _MAP_ROWS if self.method == "tsne" else 0
 
     @property
     def variance_target(self) -> float | None:

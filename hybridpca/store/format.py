@@ -1,4 +1,4 @@
-"""The bytes of one snapshot: an npz file with four arrays and JSON metadata. See docs/snapshots.md."""
+"""The bytes of one snapshot: an npz file with the model's arrays and JSON metadata. See docs/snapshots.md."""
 
 import hashlib
 import io
@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from hybridpca.core.hashing import HashingModel
 from hybridpca.core.model import Bound, Convergence, Limits, Model
 from hybridpca.core.rows import Array
+from hybridpca.core.tsne_map import MapModel
 from hybridpca.errors import SnapshotError
 
-FORMAT_VERSION = 1
-_ARRAYS = ("mean", "scale", "components", "explained_variance")
+FORMAT_VERSION = 2
+_KINDS = {kind.method: kind for kind in (Model, HashingModel, MapModel)}
 _PLAIN = ("version", "n_samples", "total_variance", "whiten", "accuracy")
 _BOUNDS = ("window_start", "window_end", "refreshed_at")
 # What zipfile, NumPy and json raise on altered bytes.
@@ -42,6 +44,7 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
     model = snapshot.model
     return {
         "format_version": FORMAT_VERSION,
+        "method": model.method,
         **{name: getattr(model, name) for name in _PLAIN},
         **{name: _bound_to_json(getattr(model, name)) for name in _BOUNDS},
         "feature_names": model.feature_names,
@@ -53,7 +56,7 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def encode(snapshot: Snapshot) -> bytes:
-    arrays = {name: getattr(snapshot.model, name) for name in _ARRAYS}
+    arrays = {name: getattr(snapshot.model, name) for name in snapshot.model.array_names}
     metadata = describe(snapshot)
     metadata["sha256"] = _checksum(arrays, metadata)
     buffer = io.BytesIO()
@@ -70,20 +73,22 @@ def decode(data: bytes, label: str) -> Snapshot:
                     f"{label} has format version {metadata['format_version']}, but this release reads up to "
                     f"{FORMAT_VERSION}. Upgrade hybridpca."
                 )
-            arrays = {name: archive[name] for name in _ARRAYS}
+            # Format 1 holds only PCA models.
+            kind = _KINDS[metadata.get("method", "pca")]
+            arrays = {name: archive[name] for name in kind.array_names}
         if metadata.pop("sha256") != _checksum(arrays, metadata):
             raise ValueError("its checksum does not match")
-        return _restore(arrays, metadata)
+        return _restore(kind, arrays, metadata)
     except _DAMAGE as error:
         raise SnapshotError(
             f"{label} is damaged ({error}). Restore it from a copy, or load another version."
         ) from error
 
 
-def _restore(arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> Snapshot:
+def _restore(kind: type[Model], arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> Snapshot:
     names = metadata["feature_names"]
     bounds: dict[str, Any] = {name: _bound_from_json(metadata[name]) for name in _BOUNDS}
-    model = Model(
+    model = kind(
         **arrays,
         **bounds,
         **{name: metadata[name] for name in _PLAIN},
@@ -96,8 +101,8 @@ def _restore(arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> Snapshot
 
 def _checksum(arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> str:
     digest = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode())
-    for name in _ARRAYS:
-        digest.update(np.ascontiguousarray(arrays[name], "<f8").data)
+    for array in arrays.values():
+        digest.update(np.ascontiguousarray(array, "<f8").ravel().data)
     return digest.hexdigest()
 
 

@@ -115,7 +115,9 @@ class Store:
             stored = self.read(model.version).model
         except SnapshotNotFoundError:
             return self.publish(model)
-        same = np.array_equal(stored.components, model.components) and np.array_equal(stored.mean, model.mean)
+        same = stored.method == model.method and all(
+            np.array_equal(getattr(stored, name), getattr(model, name)) for name in model.array_names
+        )
         return stored if same else self.publish(model)
 
     def _claim(self, snapshot: Snapshot) -> bool:

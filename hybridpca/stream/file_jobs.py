@@ -21,7 +21,7 @@ from hybridpca.store.snapshots import Store
 from hybridpca.stream.lanes import Crew, InFlight, done
 from hybridpca.stream.learner import Learner
 from hybridpca.stream.output_rows import OutputRows
-from hybridpca.stream.plan import Plan
+from hybridpca.stream.plan import HashingPlan, Plan
 from hybridpca.stream.reading import Loaded, read_ahead
 from hybridpca.stream.replay import Replay
 from hybridpca.stream.scorer import Scorer, Stretch, VersionedScores, Work
@@ -63,6 +63,14 @@ class FileJob:
             model = self._fit_once(site, f"Refining to {site.budget:,} rows")
         self._record(store.publish(replace(model, feature_names=source.columns.names)))
 
+    def hash(self, plan: HashingPlan, store: Store, sink: FileSink | None) -> None:
+        """Store the model, which needs only the columns, and write the rows through it."""
+        output = self._output(plan.output_width(self._source.width), alarms=False)
+        model = Versions(plan.init, store).number(plan.model(self._source.width, self._source.columns.names))
+        self._record(model)
+        if sink is not None:
+            self._apply(model, output, sink)
+
     def _fit_once(self, site: Site, stage: str) -> Model:
         tally, in_flight = Tally(site, self._source.least_rows), InFlight(site.workers, 1)
         for block in self._blocks(self._source.splits(), stage):
@@ -73,12 +81,18 @@ class FileJob:
                 f"The input has {tally.count} rows, but this model takes at least {fewest}. "
                 "Give more rows, or ask for fewer components."
             )
-        return site.solve(site.gather([tally])[0], None)
+        return site.solve(site.gather([tally])[0], None, tally.sample)
 
     def score(self, model: Model, sink: FileSink) -> None:
-        output = OutputRows(model.n_components, alarms=True)
-        output.check_labels(self._source.columns.selection.labels)
         self._outcome.model = model
+        self._apply(model, self._output(model.n_outputs, alarms=True), sink)
+
+    def _output(self, width: int, alarms: bool) -> OutputRows:
+        output = OutputRows(width, alarms)
+        output.check_labels(self._source.columns.selection.labels)
+        return output
+
+    def _apply(self, model: Model, output: OutputRows, sink: FileSink) -> None:
         for block in self._blocks(self._source.splits(), "Scoring"):
             self._score(output, sink.write, block, [Stretch(slice(None), done(model))])
             self._outcome.rows += block.n_rows
@@ -88,9 +102,7 @@ class FileJob:
 
     def run(self, plan: Plan, store: Store, sink: FileSink | None) -> None:
         source, versions = self._source, Versions(plan.init, store)
-        output = OutputRows(plan.output_width(source.width), alarms=False)
-        if sink is not None:
-            output.check_labels(source.columns.selection.labels)
+        output = self._output(plan.output_width(source.width), alarms=False) if sink else None
         learner = Learner(
             plan,
             source.width,
@@ -106,7 +118,9 @@ class FileJob:
                 for block in self._blocks(source.splits(), "Sorting by time"):
                     order.add(Block(self._crew.workers.fetch(block.rows), block.labels))
             splits = order.splits if order else source.splits
-            score = partial(self._score, output, order.hold_output if order else sink.write) if sink else None
+            score = (
+                partial(self._score, output, order.hold_output if order else sink.write) if sink and output else None
+            )
             replay = Replay(plan, learner, InFlight(self._crew.workers, 1), versions, score)
             replay.run(self._blocks(splits(), "Running"), lambda: self._blocks(splits(), None))
             self._scorer.drain()

@@ -42,6 +42,15 @@ class Crew:
         if self.failure is not None:
             raise self.failure
 
+    def run(self, job: Callable[..., Result], *args: object) -> Result:
+        """Unless the crew has failed, which it does if `job` does."""
+        self.raise_failure()
+        try:
+            return job(*args)
+        except BaseException as error:
+            self.fail(error)
+            raise
+
     def close(self) -> None:
         """Let running jobs end, drop those that wait, and give up the workers."""
         self.fail(HybridPCAError("The stream has ended, so it takes no more rows. Build a new one."))
@@ -70,11 +79,11 @@ class Lane:
     def submit(self, job: Callable[..., Result], *args: object) -> Future[Result]:
         """Blocks while the lane is full."""
         if self._thread is None:
-            return done(self._run(job, args))
+            return done(self._crew.run(job, *args))
         while self._pending and (self._pending[0].done() or len(self._pending) >= self._depth):
             self._pending.popleft().result()
         self._crew.raise_failure()
-        future = self._thread.submit(self._run, job, args)
+        future = self._thread.submit(self._crew.run, job, *args)
         self._pending.append(future)
         return future
 
@@ -85,14 +94,6 @@ class Lane:
     def stop(self) -> None:
         if self._thread is not None:
             self._thread.shutdown()
-
-    def _run(self, job: Callable[..., Result], args: tuple[object, ...]) -> Result:
-        self._crew.raise_failure()
-        try:
-            return job(*args)
-        except BaseException as error:
-            self._crew.fail(error)
-            raise
 
 
 class InFlight:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hybridpca.cluster.tally import Placed, Site, Tally
+from hybridpca.cluster.workers import Ref
 from hybridpca.core.accuracy import next_budget
 from hybridpca.core.model import Model
 from hybridpca.core.moments import blend
@@ -25,6 +26,7 @@ class _Request(NamedTuple):
     refreshed_at: int | None
     n_rows: int
     panes: list[Placed]
+    samples: list[Ref]
 
 
 class Learner:
@@ -88,16 +90,17 @@ class Learner:
         site = Site(self._workers, [[0]], rows.shape[1], replace(self._plan.spec, solver="exact"), 0, len(rows))
         tally = Tally(site)
         tally.add(0, self._workers.put(rows, 0), slice(None), len(rows))
-        return self.lane.submit(self._solve, site.gather([tally])[0])
+        return self.lane.submit(self._solve, site.gather([tally])[0], tally.sample)
 
     def _request(self, contents: Contents[Tally], refreshed_at: int | None) -> bool:
         count = sum(pane.count for pane in contents.panes)
         if count < self._plan.fewest_rows:
             return False
         panes = self._site.gather(contents.panes, dense=bool(self._plan.decay))
+        samples = [part for pane in contents.panes for part in pane.sample]
         self._adapt_sketch()
         self.promised = self.lane.submit(
-            self._learn, _Request(contents.start, contents.end, refreshed_at, count, panes)
+            self._learn, _Request(contents.start, contents.end, refreshed_at, count, panes, samples)
         )
         self.first = self.first or self.promised
         return True
@@ -118,7 +121,7 @@ class Learner:
             self._decayed = moments
         bound = self._plan.window.bound
         model = replace(
-            self._solve(moments),
+            self._solve(moments, request.samples),
             window_start=bound(request.start),
             window_end=bound(request.end),
             refreshed_at=None if request.refreshed_at is None else bound(request.refreshed_at),
@@ -135,6 +138,6 @@ class Learner:
         tiles = zip(self._decayed.parts, window.parts, self._site.homes(home), strict=True)
         return Placed(home, [self._workers.submit(blend, old, new, decay, worker=at) for old, new, at in tiles])
 
-    def _solve(self, summary: Placed) -> Model:
-        self._previous = replace(self._site.solve(summary, self._previous), feature_names=self._names)
+    def _solve(self, summary: Placed, samples: list[Ref]) -> Model:
+        self._previous = replace(self._site.solve(summary, self._previous, samples), feature_names=self._names)
         return self._previous

@@ -20,9 +20,10 @@ from hybridpca.store.folder import Location, StorageOptions
 from hybridpca.store.snapshots import Store
 from hybridpca.stream import loops
 from hybridpca.stream.batch import Batch, ScoredBatch
+from hybridpca.stream.hashing_job import HashingJob
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.live import Channel, Counts, LiveJob
-from hybridpca.stream.plan import Plan
+from hybridpca.stream.plan import HashingPlan, make_plan
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.window import Window
 
@@ -68,7 +69,7 @@ class windowed_pca(Stream):
 
     Args:
         n_components: a count, or a share of the variance such as 0.95.
-        window: a `Window`.
+        window: a `Window`. Hashing needs none.
         init: a model that scores rows until the first window closes, and sets the components' signs.
         decay: the weight of the previous covariance in each new one.
         refresh_every: also emit a model after this many rows between window ends.
@@ -86,8 +87,9 @@ class windowed_pca(Stream):
         self,
         upstream: Stream,
         n_components: int | float,
-        window: Window,
+        window: Window | None = None,
         *,
+        method: str = "pca",
         standardize: bool = False,
         whiten: bool = False,
         solver: str = "exact",
@@ -114,14 +116,15 @@ class windowed_pca(Stream):
             seed,
             steady=True,
             accuracy=accuracy,
+            method=method,
         )
-        plan = Plan(spec, window, decay, refresh_every, init)
+        plan = make_plan(spec, window, decay, refresh_every, init)
         dealer = next((node for node in (upstream, *loops.ancestors(upstream)) if isinstance(node, rescale)), None)
         if partitions is not None:
             require_count("partitions", partitions)
             if dealer is not None:
                 raise SettingError("partitions was given to both rescale and windowed_pca. Give it to rescale only.")
-        self._crew = Crew((dealer.cluster if dealer else ClusterSpec(workers=0)).open())
+        self._crew = Crew((dealer.cluster if dealer and method != "hashing" else ClusterSpec(workers=0)).open())
         super().__init__(upstream, stream_name=stream_name)
         self.scores, self.late, self.rejected = (Stream(loop=self.loop) for _ in range(3))
         for stream in (self.scores, self.late, self.rejected):
@@ -129,9 +132,13 @@ class windowed_pca(Stream):
             stream.node = self
         self.versions = Versions(init)
         partitions = dealer.partitions if dealer else partitions
-        router = make_router(dealer.routing if dealer else "rescale", partitions or 1, self._crew.workers.hosts)
         self._outputs = _Outputs(self, self._crew)
-        self._job = LiveJob(plan, partitions, self._crew, router, self.versions, self._outputs)
+        self._job: LiveJob | HashingJob
+        if isinstance(plan, HashingPlan):
+            self._job = HashingJob(plan, partitions, self._crew, self.versions, self._outputs)
+        else:
+            router = make_router(dealer.routing if dealer else "rescale", partitions or 1, self._crew.workers.hosts)
+            self._job = LiveJob(plan, partitions, self._crew, router, self.versions, self._outputs)
         self._off_loop = ThreadPoolExecutor(1, "hybridpca-intake")
         self._flushed = False
         self._unheard: deque[Exception] = deque(maxlen=1)
@@ -258,7 +265,7 @@ def _raise_unheard(errors: deque[Exception]) -> None:
         raise error
 
 
-def _keep_ticking(job: LiveJob, crew: Crew, stopped: threading.Event) -> None:
+def _keep_ticking(job: LiveJob | HashingJob, crew: Crew, stopped: threading.Event) -> None:
     while not stopped.wait(_IDLE_TICK_SECONDS if crew.workers.inline else _TICK_SECONDS):
         # The job keeps its failure for the next `emit` or `flush`.
         with suppress(Exception):

@@ -31,5 +31,6 @@ class OutputRows:
         # NaN pads the rows whose model has fewer components.
         components = [pa.array(column, from_pandas=True) for column in by_column]
         components += [pa.nulls(len(scores.spe), components[0].type)] * (self.width - len(components))
-        statistics = [scores.spe, scores.t2, scores.model_version, *([scores.alarm] if self.alarms else [])]
+        spe, t2 = (pa.array(values, from_pandas=True) for values in (scores.spe, scores.t2))
+        statistics = [spe, t2, scores.model_version, *([scores.alarm] if self.alarms else [])]
         return pa.table([*labels.columns, *components, *statistics], [*labels.column_names, *self.names])

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
+from hybridpca.core.hashing import hashing_model
 from hybridpca.core.model import Model
+from hybridpca.core.rows import Names
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import SettingError, require_count
 from hybridpca.windows.window import Window
@@ -26,8 +29,7 @@ class Plan:
             raise SettingError(f"decay is {self.decay!r}, but must be at least 0 and below 1, such as 0.7.")
         if self.refresh_every is not None:
             require_count("refresh_every", self.refresh_every)
-        if self.init is not None and not isinstance(self.init, Model):
-            raise SettingError(f"init is a {type(self.init).__name__}, but must be a Model, such as `pca.model_`.")
+        _check_init(self.init, self.spec)
         if self.window.by_count and self.window.size < self.fewest_rows:
             raise SettingError(
                 f"A window of {self.window.size} rows would never give a model, which takes at least "
@@ -40,4 +42,45 @@ class Plan:
         return (self.spec.fixed_count or 1) + 1
 
     def output_width(self, features: int) -> int:
-        return max(self.spec.most_components(features), self.init.n_components if self.init else 0)
+        most = max(self.spec.most_components(features), self.init.n_components if self.init else 0)
+        return 2 if self.spec.method == "tsne" else most
+
+
+@dataclass(frozen=True)
+class HashingPlan:
+    """A job that learns nothing, and so has no windows."""
+
+    spec: PCASpec
+    init: Model | None = None
+
+    def __post_init__(self) -> None:
+        _check_init(self.init, self.spec)
+        if self.init is not None and self.init.n_outputs != self.spec.fixed_count:
+            raise SettingError(
+                f"init hashes to {self.init.n_outputs} columns, but {self.spec.fixed_count} were asked for. "
+                "Ask for as many, or leave init out."
+            )
+
+    def output_width(self, features: int) -> int:
+        return self.spec.most_components(features)
+
+    def model(self, width: int, names: Names | None) -> Model:
+        return self.init or hashing_model(self.spec, width, names)
+
+
+def make_plan(
+    spec: PCASpec, window: Any, decay: float, refresh_every: int | None, init: Model | None
+) -> Plan | HashingPlan:
+    if spec.method != "hashing":
+        return Plan(spec, window, decay, refresh_every, init)
+    spec.refuse_learning(decay=decay, refresh_every=refresh_every)
+    return HashingPlan(spec, init)
+
+
+def _check_init(init: object, spec: PCASpec) -> None:
+    if init is None:
+        return
+    if not isinstance(init, Model):
+        raise SettingError(f"init is a {type(init).__name__}, but must be a Model, such as `pca.model_`.")
+    if init.method != spec.method:
+        raise SettingError(f"init is of method {init.method!r}, but the job's is {spec.method!r}. Use one for both.")

@@ -11,12 +11,17 @@ class Versions:
 
     def __init__(self, init: Model | None, store: Store | None = None) -> None:
         self.store = store
+        self._init = init
         self._last = init.version if init else 0
 
     def publish(self, model: Model) -> Model:
         numbered = self.store.publish(model) if self.store else replace(model, version=self._last + 1)
         self._last = numbered.version
         return numbered
+
+    def number(self, model: Model) -> Model:
+        """A job's only model, which may be its starting model."""
+        return self.adopt(model) if model is self._init else self.publish(model)
 
     def adopt(self, init: Model) -> Model:
         """The starting model, about to score rows."""

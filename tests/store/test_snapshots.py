@@ -1,8 +1,10 @@
 import io
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -56,7 +58,7 @@ def test_numpy_alone_reads_a_snapshot(place):
     pointer = json.loads(place.fs.cat_file(f"{place.root}/latest.json"))
     stored = np.load(io.BytesIO(place.fs.cat_file(f"{place.root}/{pointer['path']}")), allow_pickle=False)
     assert sorted(stored) == ["components", "explained_variance", "mean", "metadata", "scale"]
-    assert json.loads(str(stored["metadata"]))["format_version"] == 1
+    assert json.loads(str(stored["metadata"]))["format_version"] == 2
     whitened = (X - stored["mean"]) / stored["scale"] @ stored["components"].T / np.sqrt(stored["explained_variance"])
     np.testing.assert_allclose(whitened, MODEL.transform(X))
 
@@ -162,7 +164,7 @@ def rewritten(data, change):
     ("change", "message"),
     [
         (lambda arrays: arrays["mean"].fill(0), "checksum does not match"),
-        (lambda arrays: arrays.update(metadata='{"format_version": 2}'), "format version 2.*Upgrade"),
+        (lambda arrays: arrays.update(metadata='{"format_version": 99}'), "format version 99.*Upgrade"),
         (lambda arrays: arrays.update(mean=np.array([print], object)), "is damaged"),
     ],
 )
@@ -194,3 +196,18 @@ def test_a_consumer_imports_nothing_heavy(tmp_path):
     script = f"import sys, hybridpca; hybridpca.load_model({str(tmp_path)!r}).score([[1] * 5]); print(*sys.modules)"
     heavy = {"dask", "distributed", "streamz", "sklearn", "pandas", "numba", "scipy", "pyarrow"}
     assert not heavy & set(python("-c", script).stdout.split())
+
+
+def test_a_store_of_format_1_opens_and_takes_new_versions(tmp_path):
+    shutil.copytree(Path(__file__).parent / "released/format-1", tmp_path / "store")
+    model = load_model(tmp_path / "store")
+    scores = model.score(np.array([[1, 2, 3, 4], [0, 0, 0, 0.5]]))
+    # As the release that wrote it scored these rows.
+    np.testing.assert_allclose(scores.components, [[2.56186165, 2.38079198], [0.2204114, 0.26122299]], atol=1e-8)
+    np.testing.assert_allclose(
+        [scores.spe, scores.t2], [[5.15803013, 0.08400849], [11.71252702, 0.11278698]], atol=1e-8
+    )
+    assert scores.alarm.tolist() == [True, False]
+    assert model.feature_names == tuple("abcd")
+    assert save_model(model, tmp_path / "store").version == 2
+    np.testing.assert_array_equal(load_model(tmp_path / "store").score(np.eye(4)).spe, model.score(np.eye(4)).spe)
