@@ -30,6 +30,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         accuracy: the share that a sketch must capture of the variance that the exact components would.
         random_state: seeds a sketch, hashing or t-SNE. An exact PCA does not depend on it.
         precision: "float32" multiplies float64 input in float32: twice as fast, and right to about 1e-6.
+        device: "cuda" makes and keeps the covariance on a GPU, through CuPy.
         chunk_size: the most features along one side of a chunk of the covariance matrix.
 
     Attributes:
@@ -55,6 +56,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         random_state: int | np.random.RandomState | None = None,
         precision: str = "auto",
         chunk_size: int | None = None,
+        device: str = "cpu",
     ) -> None:
         self.n_components = n_components
         self.method = method
@@ -65,6 +67,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self.random_state = random_state
         self.precision = precision
         self.chunk_size = chunk_size
+        self.device = device
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit to `X` (rows, features), forgetting any earlier rows. If `X` is refused, nothing changes."""
@@ -90,10 +93,9 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         if not hasattr(self, "_fit"):
             self._fit = self._start(X, least_rows=0)
         else:
-            if self.method != self._fit.spec.method:
-                raise SettingError(
-                    f"method is {self.method!r}, but the rows so far were fitted with another. Call fit."
-                )
+            for name in ("method", "device"):
+                if (now := getattr(self, name)) != (before := getattr(self._fit.spec, name)):
+                    raise SettingError(f"{name} is {now!r}, but was {before!r} for the rows so far. Call fit.")
             self._fit.spec = self._spec(self._fit.spec.seed)
             _add(self._fit, self._checked(X, reset=False, least_rows=0))
         return self
@@ -169,6 +171,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             seed=seed,
             accuracy=self.accuracy,
             method=self.method,
+            device=self.device,
         )
 
     def _start(self, X: Any, least_rows: int, budget: int | None = None) -> BatchFit:

@@ -74,7 +74,7 @@ def _window(settings: RunSettings) -> Window:
 def _spec(settings: FitSettings, steady: bool) -> PCASpec:
     # Hashing cannot standardise, so there the default does not apply.
     standardize = settings.standardize and (settings.method != "hashing" or "standardize" in settings.model_fields_set)
-    shared = {"method", "whiten", "solver", "accuracy", "seed", "precision", "chunk_size", "max_components"}
+    shared = {"method", "device", "whiten", "solver", "accuracy", "seed", "precision", "chunk_size", "max_components"}
     return PCASpec(settings.components, standardize, steady=steady, **settings.model_dump(include=shared))
 
 

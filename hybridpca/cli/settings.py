@@ -86,6 +86,7 @@ class FitSettings(Settings):
     chunk_size: int | None = _setting(
         "Features along one side of a covariance chunk.  [default: 4096]", "N", default=None
     )
+    device: Literal["cpu", "cuda"] = _setting("cuda makes the covariance on a GPU.", "cpu|cuda", default="cpu")
     keep: int | None = _setting("Keep only the newest N versions.  [default: all]", "N", default=None)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from hybridpca.cluster import memory
 from hybridpca.cluster.workers import LocalWorkers
 from hybridpca.core import blas_threads
+from hybridpca.core.devices import require_device
 from hybridpca.core.embedding import with_map
 from hybridpca.core.factor import Factor, condense, join
 from hybridpca.core.hashing import hashing_model
@@ -22,7 +23,6 @@ from hybridpca.core.sketch import Seed, absorb, fold, thin
 from hybridpca.core.solve import solve_whole
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import slab_rows, summarise
-from hybridpca.core.tiling import Tiling
 from hybridpca.errors import InputError
 
 # Below this many multiplications, starting threads costs more than it saves.
@@ -39,7 +39,7 @@ class BatchFit:
         self.budget = budget if budget and budget <= 4 * memory.most_factor_rows(width) else None
         self.count = 0
         self._names = names
-        self._tiling = Tiling(width, spec.chunk_size)
+        self._tiling = spec.tiling(width)
         # Moments, or for a Dask fit in several chunks, delayed moments that stay on the cluster.
         self._tiles: list[Any] | None = None
         self._factor: Factor | None = None
@@ -57,6 +57,7 @@ class BatchFit:
 
     def add_rows(self, rows: Any) -> None:
         """A NumPy array or CSR matrix. If it is refused, the fit is as before."""
+        require_device(self.spec.device)
         count = rows.shape[0]
         if isinstance(rows, np.ndarray) and count < slab_rows(self._tiling.width) // 2:
             require_finite(rows)

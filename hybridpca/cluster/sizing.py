@@ -16,7 +16,6 @@ from hybridpca.core.sketch import fold
 from hybridpca.core.solve import solve_whole
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import summarise
-from hybridpca.core.tiling import Tiling
 from hybridpca.windows.window import TICKS_PER_SECOND, Window
 
 # Wider data is measured at this width, and its costs scaled up.
@@ -77,7 +76,7 @@ def advise(costs: Costs, width: int, spec: PCASpec, partitions: int, window: Win
         cores = rate * costs.fold_a_row
     workers = partitions * max(1, math.ceil(_HEADROOM * (cores + serial / slide_seconds) / partitions))
     panes, rows = window.size // window.pane, window.size if window.by_count else math.inf
-    needs = memory.needs(Tiling(width, spec.chunk_size), panes, memory.Room(workers, math.inf), rows)
+    needs = memory.needs(spec.tiling(width), panes, memory.Room(workers, math.inf), rows)
     return Advice(spec.solver, workers, needs.matrices + needs.blocks, serial / slide_seconds)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from hybridpca.cluster import memory
 from hybridpca.cluster.workers import Ref, Workers
 from hybridpca.core.accuracy import first_budget
+from hybridpca.core.devices import require_device
 from hybridpca.core.embedding import with_map
 from hybridpca.core.factor import Factor, condense, join
 from hybridpca.core.model import Model
@@ -20,7 +21,7 @@ from hybridpca.core.sketch import Seed, absorb, fold, thin
 from hybridpca.core.solve import solve_whole
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import accumulate
-from hybridpca.core.tiling import Tile, Tiling
+from hybridpca.core.tiling import Tile
 
 Selection: TypeAlias = slice | Array
 
@@ -46,7 +47,7 @@ class Site:
         self.workers = workers
         self.groups = groups
         self.spec = spec
-        self.tiling = Tiling(width, spec.chunk_size)
+        self.tiling = spec.tiling(width)
         # How many rows a sketch may keep; None for exact moments.
         self.budget = first_budget(spec)
         self.panes = panes
@@ -56,6 +57,9 @@ class Site:
         self._serial = counter()
         self._turn = counter()
         self.salts = np.random.default_rng(spec.seed)
+        if spec.device != "cpu":
+            for worker in range(len(workers.hosts)):
+                workers.wait(workers.submit(require_device, spec.device, worker=worker))
         self.require_room(min(rows, (self.budget or math.inf) * max(panes, 1)))
 
     def require_room(self, rows: float = math.inf) -> None:

@@ -5,7 +5,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from hybridpca.core.eigensolver import Multiply, Operator
+from hybridpca.core.devices import beside, device_of, to_host
+from hybridpca.core.eigensolver import Operator
 from hybridpca.core.factor import Factor
 from hybridpca.core.moments import Marginals
 from hybridpca.core.rows import Array, slabs
@@ -34,10 +35,21 @@ class Covariance(Protocol):
         """The problem for the covariance of the features times `weights`."""
 
 
-def weighted_squares(matrix: Array, down: Array, across: Array) -> float:
-    """The sum of the squares of `matrix`, with its rows times `down` and its columns times `across`."""
-    bands = (matrix[band] * across for band in slabs(len(matrix), _BAND_ROWS))
-    return float(np.concatenate([np.vecdot(band, band) for band in bands]) @ down**2)
+def weighted_squares(matrix: Array, down: Array, across: Array, rounded: Array | None = None) -> float:
+    """The sum of the squares of `matrix`, with its rows times `down` and its columns times `across`.
+
+    The same pass fills `rounded` with the weighted matrix.
+    """
+    total, even = 0.0, np.ptp(down) == 0 and np.ptp(across) == 0
+    on_host, column, row = device_of(matrix) == "cpu", beside(matrix, down[:, None]), beside(matrix, across)
+    for band in slabs(len(matrix), _BAND_ROWS if on_host else len(matrix)):
+        values = matrix[band] * (down[0] * across[0] if even else row)
+        if not even:
+            values *= column[band]
+        if rounded is not None:
+            rounded[band] = values
+        total += float((np.vecdot(values, values) if on_host else values * values).sum())
+    return total
 
 
 class DenseCovariance:
@@ -85,18 +97,13 @@ class FactorCovariance:
 
 def _dense_problem(matrix: Array, weights: Array) -> Problem:
     column = weights[:, None]
-
-    def in_float32() -> Multiply:
-        rounded = np.empty(matrix.shape, np.float32)
-        for band in slabs(len(matrix), _BAND_ROWS):
-            np.multiply(matrix[band] * weights, column[band], out=rounded[band], casting="same_kind")
-        return rounded.__matmul__
-
+    # On a GPU the products are a small part of a step, so float32 would gain little.
+    rounded = np.empty(matrix.shape, np.float32) if device_of(matrix) == "cpu" else None
     operator = Operator(
         len(matrix),
-        multiply=lambda block: column * (matrix @ (column * block)),
-        gather=lambda: column * matrix * weights,
+        multiply=lambda block: column * to_host(matrix @ beside(matrix, column * block)),
+        gather=lambda: column * to_host(matrix) * weights,
         in_memory=True,
-        in_float32=in_float32,
+        in_float32=None if rounded is None else rounded.__matmul__,
     )
-    return Problem(operator, weighted_squares(matrix, weights, weights))
+    return Problem(operator, weighted_squares(matrix, weights, weights, rounded))

@@ -36,8 +36,7 @@ class Operator:
     # The whole matrix in this process, for LAPACK. None if it is too large for that.
     gather: Callable[[], Array] | None
     in_memory: bool
-    # Makes a float32 `multiply`, if there can be one.
-    in_float32: Callable[[], Multiply] | None = None
+    in_float32: Multiply | None = None
 
 
 class Eigenpairs(NamedTuple):
@@ -64,8 +63,10 @@ def leading_eigenpairs(
         block = _first_block(matrix.width, count, start, rng)
         hopeful = True
         if matrix.in_float32 is not None:
-            # Most of the way at half the cost. The float64 steps then confirm or finish the answer.
-            _, block, hopeful = search.run(matrix.in_float32(), block.astype(np.float32), _FLOAT32_REACH)
+            # Most of the way at half the cost. float64 steps finish what float32 cannot reach.
+            rough, block, hopeful = search.run(matrix.in_float32, block.astype(np.float32), _FLOAT32_REACH)
+            if hopeful and search.allowed(rough.values).min() >= _FLOAT32_REACH * rough.values[0] > 0:
+                return _polished(rough.vectors, search.images)._replace(iterations=search.iterations)
         if hopeful:
             rounding = 8 * np.finfo(float).eps * math.sqrt(matrix.width)
             pairs, _, converged = search.run(matrix.multiply, block.astype(np.float64), rounding)
@@ -80,9 +81,14 @@ class _Search:
 
     def __init__(self, count: int, tolerance: float, budget: float | None) -> None:
         self.iterations = 0
+        # The matrix times the best vectors so far.
+        self.images = np.empty(0)
         self._count = count
         self._tolerance = tolerance
         self._budget = budget
+
+    def allowed(self, values: Array) -> Array:
+        return np.asarray(self._tolerance * np.minimum(values[0], _OWN_TOLERANCES * values))
 
     def run(self, multiply: Multiply, block: Array, reach: float) -> tuple[Eigenpairs, Array, bool]:
         """The best pairs, the block that they lead, and whether they converged or got as far as `reach`."""
@@ -95,10 +101,10 @@ class _Search:
             values, rotation = np.linalg.eigh(projected)
             values, rotation = values[::-1], np.ascontiguousarray(rotation[:, ::-1], dtype)
             vectors = basis @ rotation[:, :size]
-            residuals = image @ rotation[:, :size] - vectors * values[:size].astype(dtype)
+            self.images = image @ rotation[:, :size]
+            residuals = self.images - vectors * values[:size].astype(dtype)
             errors, largest = _norms(residuals), max(values[0], np.finfo(np.float32).tiny)
-            allowed = self._tolerance * np.minimum(largest, _OWN_TOLERANCES * values[:size])
-            excess = errors / np.maximum(allowed, reach * largest)
+            excess = errors / np.maximum(self.allowed(values[:size]), reach * largest)
             excesses.append((self.iterations, excess[:count].max()))
             residual = _relative(errors[:count], values)
             pairs = Eigenpairs(values[:count], vectors[:, :count], self.iterations, residual, "iteration")
@@ -135,8 +141,19 @@ class _Search:
         return self.iterations > 2 * self._budget or gain_a_step * self._budget < math.log(excess)
 
 
+def _polished(vectors: Array, images: Array) -> Eigenpairs:
+    """Rayleigh-Ritz in float64 on float32 vectors and their products, whose rounding averages out."""
+    vectors, images = vectors.astype(np.float64), images[:, : vectors.shape[1]].astype(np.float64)
+    turn = np.linalg.inv(np.linalg.cholesky(vectors.T @ vectors)).T
+    projected = turn.T @ (vectors.T @ images) @ turn
+    values, rotation = np.linalg.eigh((projected + projected.T) / 2)
+    values, turn = values[::-1], turn @ rotation[:, ::-1]
+    vectors = vectors @ turn
+    return Eigenpairs(values, vectors, 0, _relative(_norms(images @ turn - vectors * values), values), "iteration")
+
+
 def _block_width(width: int, count: int) -> int:
-    return min(width, count + max(8, count // 4))
+    return min(width, count + max(6, count // 8))
 
 
 def _iteration_budget(matrix: Operator, count: int) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 
 from hybridpca.core.model import Convergence, Limits, Model
 from hybridpca.core.rows import Array, Names, dense, require_finite, slabs, working_dtype
-from hybridpca.core.scoring import in_shares
+from hybridpca.core.shares import in_shares
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import InputError
 
@@ -52,7 +52,7 @@ class HashingModel(Model):
 
     def _reduce(self, rows: Any, statistics: bool) -> tuple[Array, Array, Array]:
         hashed = np.empty((rows.shape[0], self.n_outputs), working_dtype(rows.dtype))
-        in_shares(rows, partial(self._fill, rows, hashed))
+        in_shares(len(hashed), self.n_features, partial(self._fill, rows, hashed))
         spe, t2 = np.full((2, len(hashed)), np.nan)
         return hashed, spe, t2
 

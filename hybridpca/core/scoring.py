@@ -1,17 +1,16 @@
 """Rows through a model: components, SPE and T2, in one pass over slabs that stay in cache."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hybridpca.core.rows import Array, dense, require_finite, scratch_like, slabs
+from hybridpca.core.rows import Array, dense, require_finite, scratch_like
+from hybridpca.core.shares import in_shares
 
 _CACHED_VALUES = 1 << 17
 _LEAST_SLAB_ROWS = 256
-_THREADED_VALUES = 1 << 23
 # SPE is a difference of two squared norms unless it is below this share of them, where digits would cancel.
 _CANCELLING_SHARE = {np.dtype(np.float32): 2e-2, np.dtype(np.float64): 1e-4}
 
@@ -24,17 +23,6 @@ class Scores:
     spe: Array  # squared norm of the residual, in scaled units
     t2: Array  # Hotelling's statistic
     alarm: Array  # whether either is over its limit
-
-
-def in_shares(rows: Any, fill: Callable[[slice], None], values_a_row: int = 0) -> None:
-    """Call `fill` with slices that cover `rows`, on several threads if there is enough to do."""
-    count = rows.shape[0]
-    if count * (values_a_row or rows.shape[1]) < _THREADED_VALUES:
-        return fill(slice(0, count))
-    from hybridpca.core import blas_threads
-
-    blas_threads.in_threads([partial(fill, share) for share in slabs(count, -(-count // blas_threads.current()))])
-    return None
 
 
 class Projector:
@@ -61,7 +49,7 @@ class Projector:
         """Unwhitened components (rows, components), SPE and T2 (rows,); the last two only with `statistics`."""
         count = rows.shape[0]
         projected, (spe, t2) = np.empty((count, self._count), self._dtype), np.empty((2, count if statistics else 0))
-        in_shares(rows, partial(self._fill, rows, projected, spe, t2))
+        in_shares(count, rows.shape[1], partial(self._fill, rows, projected, spe, t2))
         return projected, spe, t2
 
     @np.errstate(all="ignore")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+from hybridpca.core.devices import DEVICES
+from hybridpca.core.tiling import Tiling
 from hybridpca.errors import SettingError, require_choice, require_count, require_extra
 
 METHODS = ("pca", "hashing", "tsne")
@@ -28,6 +30,7 @@ class PCASpec:
     # For a sketch, the share to capture of the variance that the exact components would.
     accuracy: float = 0.99
     method: str = "pca"
+    device: str = "cpu"
 
     def __post_init__(self) -> None:
         wanted = self.n_components
@@ -50,6 +53,9 @@ class PCASpec:
                 require_count(name, getattr(self, name))
         if self.max_components is not None and self.variance_target is None:
             raise SettingError("max_components only limits a variance target, such as 0.95. Leave it out.")
+        require_choice("device", self.device, DEVICES)
+        if self.device == "cuda" and self.chunk_size is not None:
+            raise SettingError("chunk_size was given, but a GPU holds the covariance whole. Leave it out.")
         require_choice("method", self.method, METHODS)
         if self.method == "tsne":
             require_extra("method='tsne'", "openTSNE", "tsne")
@@ -58,7 +64,8 @@ class PCASpec:
                 raise SettingError(
                     f"The number of components is {wanted!r}, but hashing needs a count. Give one, such as 128."
                 )
-            self.refuse_learning(standardize=self.standardize, whiten=self.whiten, solver=self.solver != "exact")
+            others = {"solver": self.solver != "exact", "device": self.device != "cpu"}
+            self.refuse_learning(standardize=self.standardize, whiten=self.whiten, **others)
 
     @staticmethod
     def refuse_learning(**given: object) -> None:
@@ -79,6 +86,9 @@ class PCASpec:
     def fixed_count(self) -> int | None:
         wanted = self.n_components
         return int(wanted) if wanted is not None and wanted >= 1 else None
+
+    def tiling(self, width: int) -> Tiling:
+        return Tiling(width, self.chunk_size if self.device == "cpu" else width, self.device)
 
     def most_components(self, width: int) -> int:
         """The widest output that a model of `width` features can have."""

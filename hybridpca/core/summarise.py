@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hybridpca.core.devices import array_module, beside, moved_to, to_host
 from hybridpca.core.moments import Moments, merge_onto, split_sum
 from hybridpca.core.rows import Array, dense, require_finite, scratch_like, slabs, working_dtype
 from hybridpca.core.tiling import Tile
@@ -59,24 +60,25 @@ def accumulate(earlier: Moments | None, rows: Any, tile: Tile | None, precision:
 
 def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float) -> Moments | None:
     """None if `dtype` cannot hold the products."""
-    symmetric, columns = tile.symmetric, tile.columns
-    layout = Layout(*tile.shape, symmetric)
+    symmetric, columns, xp = tile.symmetric, tile.columns, array_module(tile.device)
+    layout = Layout(*tile.shape, symmetric, tile.device)
     count = rows.shape[0]
     origin = near_mean(rows, columns)
     size = min(count, slab_rows(len(origin)))
-    scratch = scratch_like(rows, (size, len(origin)), dtype)
-    product = np.empty((layout.height, layout.width), dtype)
+    scratch = scratch_like(rows, (size, len(origin)), dtype) if xp is np else xp.empty((size, len(origin)), dtype)
+    product, centre = xp.empty((layout.height, layout.width), dtype), beside(scratch, origin)
     scatter, sums = layout.zeros(), np.zeros(len(origin))
-    for slab in slabs(count, size):
-        centred = scratch[: slab.stop - slab.start]
-        np.subtract(dense(rows[slab][:, columns]), origin, out=centred, casting="same_kind")
-        sums += _column_sums(centred)
+    blocks = (dense(rows[slab][:, columns]) for slab in slabs(count, size))
+    for block in moved_to(tile.device, blocks, scratch.size, origin.dtype):
+        centred = xp.subtract(block, centre, out=scratch[: len(block)], casting="same_kind")
+        sums += to_host(_column_sums(centred))
         # NumPy hands a matrix times its own transpose to BLAS syrk and, unlike SciPy, frees the GIL.
-        np.matmul(centred[:, : layout.height].T, centred[:, -layout.width :], out=product)
-        if loses_range(product.diagonal() if symmetric else np.einsum("ij,ij->j", centred, centred), centred):
+        xp.matmul(centred[:, : layout.height].T, centred[:, -layout.width :], out=product)
+        squares = to_host(product.diagonal() if symmetric else xp.einsum("ij,ij->j", centred, centred))
+        if loses_range(squares, centred):
             return None
         if symmetric and dtype == np.float32:
-            _redo_dominant(centred, product)
+            _redo_dominant(centred, squares, product)
         layout.add(scatter, product)
     shift = sums / count
     layout.add_outer(scatter, shift[None], np.array([-count]))
@@ -102,18 +104,19 @@ def _column_sums(rows: Array) -> Array:
     if not rows.flags.c_contiguous:
         # Along a contiguous column NumPy adds pairwise, which is as good.
         return np.asarray(rows.sum(axis=0), np.float64)
-    whole = len(rows) // _RUN_ROWS * _RUN_ROWS
-    runs = np.ones(_RUN_ROWS, rows.dtype) @ rows[:whole].reshape(_RUN_ROWS, -1)
-    parts = runs.reshape(-1, rows.shape[1]), rows[whole:]
-    return np.asarray(sum(part.sum(axis=0, dtype=np.float64) for part in parts))
+    whole, width = len(rows) // _RUN_ROWS * _RUN_ROWS, rows.shape[1]
+    runs = beside(rows, np.ones(_RUN_ROWS, rows.dtype)) @ rows[:whole].reshape(_RUN_ROWS, whole // _RUN_ROWS * width)
+    sums: Array = runs.reshape(whole // _RUN_ROWS, width).sum(axis=0, dtype=np.float64)
+    sums += rows[whole:].sum(axis=0, dtype=np.float64)
+    return sums
 
 
-def _redo_dominant(centred: Array, product: Array) -> None:
-    squares = product.diagonal()
+def _redo_dominant(centred: Array, squares: Array, product: Array) -> None:
     dominant = np.flatnonzero(squares > (squares / _NARROW).sum())
     if len(dominant):
+        dominant = beside(product, dominant)
         columns = centred[:, dominant].astype(np.float64)
-        product[np.ix_(dominant, dominant)] = columns.T @ columns
+        product[dominant[:, None], dominant] = (columns.T @ columns).astype(product.dtype)
 
 
 def loses_range(squares: Array, centred: Array) -> bool:
@@ -121,4 +124,4 @@ def loses_range(squares: Array, centred: Array) -> bool:
     if not np.isfinite(squares).all():
         return True
     faint = squares < _SMALLEST_SQUARE
-    return bool(centred.dtype == np.float32 and faint.any() and centred[:, faint].any())
+    return bool(centred.dtype == np.float32 and faint.any() and centred[:, beside(centred, faint)].any())

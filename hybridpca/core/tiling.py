@@ -13,10 +13,11 @@ DEFAULT_CHUNK_SIZE = 4096
 
 
 class Tile(NamedTuple):
-    """The features along a tile's two sides."""
+    """The features along a tile's two sides, and the device that it is made on."""
 
     down: slice
     across: slice
+    device: str = "cpu"
 
     @property
     def symmetric(self) -> bool:
@@ -34,13 +35,14 @@ class Tile(NamedTuple):
     def rebased(self) -> "Tile":
         """The same tile, of rows that have only its `columns`."""
         height, width = self.shape
-        return Tile(slice(0, height), slice(0, width) if self.symmetric else slice(height, height + width))
+        return Tile(slice(0, height), slice(0, width) if self.symmetric else slice(height, height + width), self.device)
 
 
 @dataclass(frozen=True)
 class Tiling:
     width: int
     chunk_size: int | None = None
+    device: str = "cpu"
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -52,4 +54,4 @@ class Tiling:
 
     @cached_property
     def tiles(self) -> list[Tile]:
-        return [Tile(self.spans[down], self.spans[across]) for down, across in self.positions]
+        return [Tile(self.spans[down], self.spans[across], self.device) for down, across in self.positions]

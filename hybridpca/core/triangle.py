@@ -1,7 +1,8 @@
 """Flat storage for a tile of a symmetric matrix.
 
 A tile is stored as bands of whole rows. On the diagonal each band stops at its last row's column, so only
-one triangle is kept. A band is small enough to stay in cache while several operations visit it.
+one triangle is kept. A band is small enough to stay in cache while several operations visit it. On a GPU, where
+each operation has a fixed cost, the whole tile is one band.
 """
 
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from functools import cache
 
 import numpy as np
 
+from hybridpca.core.devices import array_module, beside, to_host
 from hybridpca.core.rows import Array
 
 _BAND_VALUES = 1 << 16
@@ -21,9 +23,11 @@ class Layout:
     height: int
     width: int
     symmetric: bool
+    device: str
 
     def zeros(self) -> Array:
-        return np.zeros(_bands(self)[-1][2].stop)
+        packed: Array = array_module(self.device).zeros(_bands(self)[-1][2].stop)
+        return packed
 
     def bands(self, packed: Array) -> Iterator[tuple[slice, slice, Array]]:
         """Each band's rows and columns in the tile, and a view of its values."""
@@ -36,17 +40,17 @@ class Layout:
 
     def add_outer(self, packed: Array, vectors: Array, weights: Array) -> None:
         """Add the weighted outer products of `vectors` (count, features) with themselves."""
-        down = vectors[:, : self.height].T * weights
-        across = vectors[:, -self.width :]
+        down = beside(packed, vectors[:, : self.height].T * weights)
+        across = beside(packed, vectors[:, -self.width :])
         for rows, columns, band in self.bands(packed):
-            band += np.dot(down[rows], across[:, columns])
+            band += down[rows].dot(across[:, columns])
 
     def diagonal(self, packed: Array) -> Array:
-        return np.concatenate([band[:, rows].diagonal() for rows, _, band in self.bands(packed)])
+        return np.concatenate([to_host(band[:, rows].diagonal()) for rows, _, band in self.bands(packed)])
 
     def unpack(self, packed: Array) -> Array:
-        """The tile as an ordinary matrix. Off the diagonal, that is a view."""
-        if not self.symmetric:
+        """The tile as an ordinary matrix. If both its triangles are stored, that is a view."""
+        if packed.size == self.height * self.width:
             return packed.reshape(self.height, self.width)
         matrix = np.empty((self.height, self.width))
         for rows, columns, band in self.bands(packed):
@@ -57,7 +61,7 @@ class Layout:
 
 @cache
 def _bands(layout: Layout) -> list[tuple[slice, slice, slice]]:
-    step = max(_LEAST_BAND_ROWS, _BAND_VALUES // layout.width)
+    step = max(_LEAST_BAND_ROWS, _BAND_VALUES // layout.width) if layout.device == "cpu" else layout.height
     bands, offset = [], 0
     for top in range(0, layout.height, step):
         bottom = min(top + step, layout.height)

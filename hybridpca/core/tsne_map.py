@@ -8,7 +8,7 @@ import numpy as np
 
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array, slabs
-from hybridpca.core.scoring import in_shares
+from hybridpca.core.shares import in_shares
 
 _NEIGHBOURS = 10
 _SLAB_ROWS = 128
@@ -44,7 +44,7 @@ class MapModel(Model):
     def _reduce(self, rows: Any, statistics: bool) -> tuple[Array, Array, Array]:
         reduced, spe, t2 = super()._reduce(rows, statistics)
         placed = np.empty((len(reduced), 2), reduced.dtype)
-        in_shares(reduced, partial(self._place, reduced, placed), len(self.anchors))
+        in_shares(len(reduced), len(self.anchors), partial(self._place, reduced, placed))
         return placed, spe, t2
 
     def _place(self, reduced: Array, placed: Array, share: slice) -> None:

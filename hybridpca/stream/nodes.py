@@ -100,6 +100,7 @@ class windowed_pca(Stream):
         max_components: int | None = None,
         precision: str = "auto",
         chunk_size: int | None = None,
+        device: str = "cpu",
         random_state: int | None = None,
         partitions: int | None = None,
         stream_name: str | None = None,
@@ -117,6 +118,7 @@ class windowed_pca(Stream):
             steady=True,
             accuracy=accuracy,
             method=method,
+            device=device,
         )
         plan = make_plan(spec, window, decay, refresh_every, init)
         dealer = next((node for node in (upstream, *loops.ancestors(upstream)) if isinstance(node, rescale)), None)

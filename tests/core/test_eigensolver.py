@@ -10,7 +10,7 @@ def with_spectrum(values, seed=0):
 
 
 def solve(matrix, count, start=None, lapack=False, tolerance=1e-9):
-    rough = (lambda: matrix.astype(np.float32).__matmul__) if lapack else None
+    rough = matrix.astype(np.float32).__matmul__ if lapack else None
     operator = Operator(len(matrix), matrix.__matmul__, (lambda: matrix) if lapack else None, lapack, rough)
     return leading_eigenpairs(operator, count, start, tolerance, np.random.default_rng(0))
 

@@ -33,7 +33,7 @@ def test_tiles_are_blocks_of_the_covariance():
     X = correlated(300, 700, offset=1e6)
     for tile in Tiling(700, 300).tiles:
         moments = merge(summarise(X[:100], tile), summarise(X[100:], tile))
-        np.testing.assert_allclose(held(moments), covariance(X)[tile], rtol=0, atol=1e-13)
+        np.testing.assert_allclose(held(moments), covariance(X)[tile.down, tile.across], rtol=0, atol=1e-13)
 
 
 def test_only_one_triangle_is_stored():
