@@ -5,8 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hybridpca import HybridPCA, Window, load_model
-from tests.support import assert_is_pca_of, centred, command, correlated, pipeline
+from hybridpca import Batch, HybridPCA, Window, load_model
+from hybridpca.errors import InputError
+from tests.support import assert_is_pca_of, centred, command, correlated, pipeline, seconds
 
 ROWS, WIDTH, K = 200_000, 120, 10
 
@@ -129,3 +130,44 @@ def test_a_slow_stream_stays_exact(clients, width):
     for model in models[::6]:
         assert model.accuracy == 1
         assert_is_pca_of(model, X[model.window_start : model.window_end])
+
+
+LARGE_BATCH = 5000
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_large_batches_are_folded_as_they_come_and_stay_honest(base, kind):
+    X = kind_of_data(kind, base)
+    source, node, models = pipeline(K, Window(f"{ROWS}rows"), solver="sketch")
+    buffer = np.empty_like(X[:LARGE_BATCH])
+    for batch in np.split(X, ROWS // LARGE_BATCH):
+        buffer[:] = batch
+        source.emit(buffer)
+    node.flush()
+    assert models[0].n_samples == ROWS
+    assert models[0].accuracy <= captured(models[0], X) + 0.003
+    assert captured(models[0], X) > 0.98 or kind == "a burst"
+    np.testing.assert_allclose(models[0].total_variance, centred(X).var(axis=0, ddof=1).sum(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("scored", [False, True])
+def test_folding_on_arrival_refuses_a_gap_whole_and_copes_with_huge_and_late_rows(base, clients, scored):
+    X, times = base[:100_000].copy(), seconds(np.arange(100_000) // 2000 + 60)
+    X[70_000] *= 1e25
+    source, node, models = pipeline(K, Window("1min"), clients(2), solver="sketch", standardize=True)
+    scores = node.scores.sink_to_list() if scored else []
+    for start in range(0, len(X), LARGE_BATCH):
+        rows = slice(start, start + LARGE_BATCH)
+        spoiled = X[rows].copy()
+        spoiled[4999, 3] = np.inf
+        with pytest.raises(InputError, match="Row 4999, column 3"):
+            source.emit(Batch(spoiled, times[rows]))
+        source.emit(Batch(X[rows], times[rows]))
+    source.emit(Batch(X[:LARGE_BATCH], seconds(np.zeros(LARGE_BATCH))))
+    node.flush()
+    assert (len(models), models[0].n_samples, node.counts.late) == (1, len(X), LARGE_BATCH)
+    assert sum(map(len, scores)) == scored * (len(X) + LARGE_BATCH)
+    np.testing.assert_allclose(models[0].scale, X.astype(float).std(axis=0, ddof=1), rtol=1e-6)
+    np.testing.assert_allclose(
+        models[0].mean / models[0].scale, X.mean(axis=0, dtype=float) / models[0].scale, atol=1e-6
+    )

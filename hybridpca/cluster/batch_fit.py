@@ -14,12 +14,13 @@ from hybridpca.core import blas_threads
 from hybridpca.core.devices import require_device
 from hybridpca.core.embedding import with_map
 from hybridpca.core.factor import Factor, condense, join
+from hybridpca.core.folding import Seed, fold
 from hybridpca.core.hashing import hashing_model
 from hybridpca.core.model import Model
 from hybridpca.core.moments import Moments, merge
 from hybridpca.core.rows import Array, Names, block_rows, require_finite, slabs, working_dtype
 from hybridpca.core.sample import Sample, draw, pool
-from hybridpca.core.sketch import Seed, absorb, fold, thin
+from hybridpca.core.sketch import absorb, thin
 from hybridpca.core.solve import solve_whole
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import slab_rows, summarise

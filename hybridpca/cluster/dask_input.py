@@ -16,10 +16,10 @@ from hybridpca.cluster.covariance import opaque
 from hybridpca.cluster.memory import Room
 from hybridpca.core import blas_threads
 from hybridpca.core.factor import Factor, join
+from hybridpca.core.folding import Seed, fold
 from hybridpca.core.moments import Moments, merge
 from hybridpca.core.rows import Array, as_rows, working_dtype
 from hybridpca.core.sample import Sample, draw, pool
-from hybridpca.core.sketch import Seed, fold
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import accumulate
 from hybridpca.core.tiling import Tile, Tiling

@@ -11,8 +11,8 @@ import numpy as np
 from hybridpca.cluster import memory
 from hybridpca.core import blas_threads
 from hybridpca.core.accuracy import first_budget
+from hybridpca.core.folding import fold
 from hybridpca.core.rows import require_finite
-from hybridpca.core.sketch import fold
 from hybridpca.core.solve import solve_whole
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import summarise

@@ -13,11 +13,12 @@ from hybridpca.core.accuracy import first_budget
 from hybridpca.core.devices import require_device
 from hybridpca.core.embedding import with_map
 from hybridpca.core.factor import Factor, condense, join
+from hybridpca.core.folding import BatchFolder, Seed, fold
 from hybridpca.core.model import Model
 from hybridpca.core.moments import Moments, merge, merge_onto
 from hybridpca.core.rows import Array
 from hybridpca.core.sample import Sample, draw, pool
-from hybridpca.core.sketch import Seed, absorb, fold, thin
+from hybridpca.core.sketch import absorb, thin
 from hybridpca.core.solve import solve_whole
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import accumulate
@@ -85,6 +86,8 @@ class Site:
 
     def gather(self, tallies: Sequence["Tally"], dense: bool = False) -> list[Placed]:
         """Summaries of one kind, ready to merge: rows if together they are few, and otherwise moments."""
+        for tally in tallies:
+            tally.send_folded(0)
         few = not dense and sum(tally.factor_rows for tally in tallies) < self.thin_rows
         return [tally.as_factor() if few else tally.as_moments() for tally in tallies]
 
@@ -120,18 +123,26 @@ class Tally:
         self._factor: Placed | None = None
         self._rows = 0.0
         self._samples: dict[int, Ref] = {}
+        self._here = BatchFolder(site.spec.precision, site.seed)
+        self._sample_here: Sample = ()
         self._salt = site.salts.random()
         self.count = 0
 
     @property
     def sample(self) -> list[Ref]:
         """The parts of a sample of the rows, if the model needs one."""
-        return list(self._samples.values())
+        here = [self._site.workers.put(self._sample_here, 0)] if self._sample_here else []
+        return [*self._samples.values(), *here]
 
     @property
     def factor_rows(self) -> float:
         """About how many rows the tally has as a factor; infinity once it has moments."""
         return math.inf if self._moments else min(self._rows, self._budget or math.inf)
+
+    @property
+    def _every(self) -> float:
+        """How many rows a sketch folds into one."""
+        return max(self.count, self._expected_rows) / self._site.budget if self._site.budget else 0
 
     @property
     def _budget(self) -> int | None:
@@ -141,23 +152,43 @@ class Tally:
 
     def add(self, worker: int, block: Ref, selection: Selection, count: int) -> list[Ref]:
         """Add `count` selected rows of a block that `worker` holds. Returns the tasks."""
+        site, submit = self._site, self._site.workers.submit
         first_place, self.count = self.count, self.count + count
-        tasks = self._summarise(worker, block, selection, count)
-        if size := self._site.spec.sample_size:
+        if self._budget is None and self._every <= 1 and self.count >= site.thin_rows:
+            tasks = self._add_moments(worker, summarise_block, block, selection, site.spec.precision)
+        else:
+            part = submit(fold_block, block, selection, self._every, site.spec.precision, site.seed(), worker=worker)
+            tasks = self._absorb(worker, part, count / max(self._every, 1))
+        if size := site.spec.sample_size:
             arguments = self._samples.get(worker), block, selection, first_place, size, self.count, self._salt
-            self._samples[worker] = self._site.workers.submit(sample_block, *arguments, worker=worker)
+            self._samples[worker] = submit(sample_block, *arguments, worker=worker)
             tasks = [*tasks, self._samples[worker]]
         return tasks
 
-    def _summarise(self, worker: int, block: Ref, selection: Selection, count: int) -> list[Ref]:
-        site, submit = self._site, self._site.workers.submit
-        every = max(self.count, self._expected_rows) / site.budget if site.budget else 0
-        if self._budget is None and every <= 1 and self.count >= site.thin_rows:
-            return self._add_moments(worker, summarise_block, block, selection, site.spec.precision)
-        part = submit(fold_block, block, selection, every, site.spec.precision, site.seed(), worker=worker)
+    def fold_here(self, rows: Array) -> bool:
+        """Add rows that are in this process, if folding them here costs less than copying them for a worker would."""
+        spec, count = self._site.spec, self.count + len(rows)
+        if not self._here.add(rows, self._every):
+            return False
+        if size := spec.sample_size:
+            self._sample_here = pool(size, self._sample_here, draw(rows, self.count, size, count, self._salt))
+        self.count = count
+        return True
+
+    def send_folded(self, worker: int, least_bytes: int = 0) -> list[Ref]:
+        """Hand what was folded here to the workers. Returns the tasks."""
+        if self._here.nbytes <= least_bytes:
+            return []
+        part, home = self._here.take(), self._factor.worker if self._factor else worker
+        return self._absorb(home, self._site.workers.put(part, home), part.n_rows)
+
+    def _absorb(self, worker: int, part: Ref, rows: float) -> list[Ref]:
+        site = self._site
         home, earlier = (self._factor.worker, self._factor.parts[0]) if self._factor else (worker, None)
-        self._factor = Placed(home, [submit(absorb, earlier, part, self._budget, site.seed(), worker=home)], True)
-        self._rows += count / max(every, 1)
+        self._factor = Placed(
+            home, [site.workers.submit(absorb, earlier, part, self._budget, site.seed(), worker=home)], True
+        )
+        self._rows += rows
         return self._condense() if self._budget is None and self._rows > site.most_factor_rows else self._factor.parts
 
     def as_factor(self) -> Placed:

@@ -16,14 +16,16 @@ def _compiled(kernel: Kernel) -> Kernel:
 
 @_compiled
 def fold_rows(
-    rows: Array, origin: Array, members: Array, signs: Array, folded: Array, sums: Array, squares: Array
+    rows: Array, origin: Array, members: Array, signs: Array, before: Array, folded: Array, sums: Array, squares: Array
 ) -> None:
-    """Add to each row of `folded` its centred members times their signs, and to `sums` and `squares` every member.
+    """Set `folded` to `before` plus its centred members times their signs. Add each member to `sums` and `squares`.
 
     `members` and `signs` are (folded rows, a multiple of 4). A member of -1 is no row.
     """
     for bucket in range(len(members)):
-        total = folded[bucket]
+        total, earlier = folded[bucket], before[bucket]
+        for column in range(len(origin)):
+            total[column] = earlier[column]
         # Four rows at a time, so that the running totals cost less to update than the rows to read.
         for at in range(0, members.shape[1], 4):
             picks, sign = members[bucket, at : at + 4], signs[bucket, at : at + 4]
@@ -39,3 +41,10 @@ def fold_rows(
                 total[column] += sign_a * a + sign_b * b + sign_c * c + sign_d * d
                 sums[column] += a + b + c + d
                 squares[column] += a * a + b * b + c * c + d * d
+
+
+@_compiled
+def subtract_outer(rows: Array, down: Array, across: Array) -> None:
+    for row in range(len(down)):
+        for column in range(len(across)):
+            rows[row, column] -= down[row] * across[column]

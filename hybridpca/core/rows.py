@@ -14,7 +14,7 @@ Names: TypeAlias = tuple[str, ...]
 
 BLOCK_BYTES = 64 << 20
 _BLOCK_ROWS = (1024, 1 << 16)
-_LARGEST = 1e140
+LARGEST = 1e140
 
 
 def is_sparse(rows: Any) -> bool:
@@ -113,20 +113,27 @@ def first_gap(rows: Array) -> tuple[int, int] | None:
     if rows.dtype.kind != "f" or not rows.size:
         return None
     with np.errstate(all="ignore"):
-        lines = rows.T if rows.flags.f_contiguous else rows
         # One product clears nearly all rows, and faster than a test of each value.
-        if rows.dtype.itemsize >= 4 and float(np.vecdot(lines, lines).max()) < _LARGEST**2:
+        if rows.dtype.itemsize >= 4 and _sum_of_squares(rows) < LARGEST**2:
             return None
-        usable = np.abs(rows) < np.float64(_LARGEST)
+        usable = np.abs(rows) < np.float64(LARGEST)
     if usable.all():
         return None
     row, column = np.argwhere(~usable)[0]
     return int(row), int(column)
 
 
+def _sum_of_squares(rows: Array) -> float:
+    if rows.flags.forc:
+        # Unlike vecdot on a few rows, dot frees the GIL.
+        values = rows.ravel("K")
+        return float(values.dot(values))
+    return float(np.einsum("ij,ij->", rows, rows))
+
+
 def require_finite(rows: Array, first_row: int = 0) -> None:
     if gap := first_gap(rows):
         raise InputError(
             f"Row {first_row + gap[0]}, column {gap[1]} is {rows[gap]}, but features cannot be NaN, infinity, "
-            f"or so large that their squares overflow ({_LARGEST}). Fill or drop such values first."
+            f"or so large that their squares overflow ({LARGEST}). Fill or drop such values first."
         )

@@ -1,16 +1,21 @@
 """Rows through a model: components, SPE and T2, in one pass over slabs that stay in cache."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hybridpca.core.rows import Array, dense, require_finite, scratch_like
+from hybridpca.core.rows import Array, dense, require_finite, scratch_like, slabs
 from hybridpca.core.shares import in_shares
 
 _CACHED_VALUES = 1 << 17
-_LEAST_SLAB_ROWS = 256
+# From 501 rows up, NumPy frees the GIL while it takes their norms.
+_LEAST_SLAB_ROWS = 512
+# Up to this many go straight through, with no scratch space or threads.
+_FEW_ROWS = 64
+_NONE = np.empty(0)
 # SPE is a difference of two squared norms unless it is below this share of them, where digits would cancel.
 _CANCELLING_SHARE = {np.dtype(np.float32): 2e-2, np.dtype(np.float64): 1e-4}
 
@@ -47,38 +52,58 @@ class Projector:
 
     def project(self, rows: Any, statistics: bool) -> tuple[Array, Array, Array]:
         """Unwhitened components (rows, components), SPE and T2 (rows,); the last two only with `statistics`."""
-        count = rows.shape[0]
+        count, width = rows.shape
+        if count <= _FEW_ROWS:
+            centred = self._centred(rows, None)
+            return self._finish(rows, 0, centred @ self._basis, np.vecdot(centred, centred) if statistics else None)
         projected, (spe, t2) = np.empty((count, self._count), self._dtype), np.empty((2, count if statistics else 0))
-        in_shares(count, rows.shape[1], partial(self._fill, rows, projected, spe, t2))
+        in_shares(count, width, partial(self._fill, rows, projected, spe, t2))
         return projected, spe, t2
 
     @np.errstate(all="ignore")
     def _fill(self, rows: Any, projected: Array, spe: Array, t2: Array, share: slice) -> None:
         size = max(_LEAST_SLAB_ROWS, _CACHED_VALUES // rows.shape[1])
         scratch = scratch_like(rows, (min(size, share.stop - share.start), rows.shape[1]), self._dtype)
-        for start in range(share.start, share.stop, size):
-            slab = slice(start, min(start + size, share.stop))
-            block = dense(rows[slab])
-            centred = np.subtract(block, self._origin, out=scratch[: len(block)])
-            if self._weights is not None:
-                centred *= self._weights
-            product = centred @ self._basis
-            np.subtract(product[:, : self._count], self._tail_projected, out=projected[slab])
-            if len(spe):
-                kept, t2[slab] = self._sums @ np.square(projected[slab, : self._rank], dtype=np.float64).T
-                spe[slab] = self._spe(centred, projected[slab, : self._rank], kept + product[:, -1])
-            if not np.isfinite(product).all():
-                require_finite(block, start)
+        # Several slabs are finished together, since each small step has to wait for the GIL.
+        step = size * max(1, _CACHED_VALUES // (size * self._basis.shape[1]))
+        for start in range(share.start, share.stop, step):
+            span = slice(start, min(start + step, share.stop))
+            block = rows[span]
+            product = np.empty((block.shape[0], self._basis.shape[1]), self._dtype)
+            norms = np.empty(len(product), self._dtype) if len(spe) else None
+            for at in range(0, len(product), size):
+                slab = slice(at, at + size)
+                centred = self._centred(block[slab], scratch[: len(product[slab])])
+                np.matmul(centred, self._basis, out=product[slab])
+                if norms is not None:
+                    norms[slab] = _squared_norms(centred)
+            projected[span], spe[span], t2[span] = self._finish(block, start, product, norms)
 
-    def _spe(self, centred: Array, projected: Array, explained: Array) -> Array:
-        norms = np.vecdot(centred, centred) if centred.flags.c_contiguous else np.einsum("ij,ij->i", centred, centred)
+    def _centred(self, rows: Any, out: Array | None) -> Array:
+        centred: Array = np.subtract(dense(rows), self._origin, out=out)
+        if self._weights is not None:
+            centred *= self._weights
+        return centred
+
+    def _finish(self, rows: Any, first_row: int, product: Array, norms: Array | None) -> tuple[Array, Array, Array]:
+        if not math.isfinite(product.sum()):
+            require_finite(dense(rows), first_row)
+        projected = product[:, : self._count] - self._tail_projected
+        if norms is None:
+            return projected, _NONE, _NONE
+        kept, t2 = self._sums @ np.square(projected[:, : self._rank], dtype=np.float64).T
         norms += self._tail_squared
-        spe: Array = norms - explained
-        sound = spe > _CANCELLING_SHARE[self._dtype] * norms
-        if not sound.all():
-            chosen = ~sound if sound.any() else slice(None)
-            residual = projected[chosen] @ self._basis[:, : self._rank].T
-            residual += self._tail
-            residual -= centred[chosen]
-            spe[chosen] = np.vecdot(residual, residual)
-        return spe
+        spe = norms - kept - product[:, -1]
+        if not (sound := spe > _CANCELLING_SHARE[self._dtype] * norms).all():
+            unsound = np.flatnonzero(~sound)
+            for slab in slabs(len(unsound), max(_FEW_ROWS, _CACHED_VALUES // rows.shape[1])):
+                chosen = unsound[slab] if sound.any() else slab
+                residual = projected[chosen, : self._rank] @ self._basis[:, : self._rank].T
+                residual += self._tail
+                residual -= self._centred(rows[chosen], None)
+                spe[chosen] = np.vecdot(residual, residual)
+        return projected, spe, t2
+
+
+def _squared_norms(rows: Array) -> Array:
+    return np.asarray(np.vecdot(rows, rows) if rows.flags.c_contiguous else np.einsum("ij,ij->i", rows, rows))

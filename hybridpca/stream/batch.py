@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridpca.core.model import Model
-from hybridpca.core.rows import Array, Names, as_rows, by_name, column_names, dense, require_finite
+from hybridpca.core.rows import Array, Names, as_rows, by_name, column_names, dense
 from hybridpca.errors import InputError, require_count
 from hybridpca.stream.scorer import VersionedScores
 
@@ -75,7 +75,7 @@ class Intake:
         self.width, self.settled = width, True
 
     def check(self, item: Any) -> Batch:
-        """`item` with NumPy arrays throughout. Only `X` may share memory with the caller."""
+        """`item` with NumPy arrays throughout. Only `X` may share the caller's memory; its values go unread."""
         batch = item if isinstance(item, Batch) else Batch(item)
         require_count("partition", batch.partition, least=0)
         if self._partitions is not None and batch.partition >= self._partitions:
@@ -87,7 +87,6 @@ class Intake:
             batch = Batch(np.empty((0, self.width or 1)), None, batch.partition, caught_up=batch.caught_up)
         rows = dense(as_rows(by_name(batch.X, self.names if self.settled else self._init_names), self.width))
         count = len(rows)
-        require_finite(rows)
         for name, needed in self._needs.items():
             if needed and count and getattr(batch, name) is None:
                 raise InputError(f"The batch has no {name}, which this stream needs. Emit Batch(X, {name}=...).")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hybridpca.core.model import Model
+from hybridpca.core.rows import Array, require_finite
 from hybridpca.stream.batch import Intake, ScoredBatch
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.live import Counts, Outputs
@@ -33,9 +34,9 @@ class HashingJob:
             self._crew.raise_failure()
             batch = self._intake.check(item)
             if count := len(batch.X):
-                model = self.starting_model or self._start(batch.X.shape[1])
+                model = self.starting_model or self._start(batch.X)
                 if self._outputs.wanted("scores"):
-                    scores = vars(score_block(batch.X, [(slice(None), model)]))
+                    scores = vars(score_block(batch.X, [slice(None)], model))
                     scored = ScoredBatch(**scores, times=batch.times, ids=batch.ids, partition=batch.partition)
                     self._crew.run(self._outputs.send, "scores", scored)
                 self.counts.rows += count
@@ -48,7 +49,10 @@ class HashingJob:
     def flush(self) -> None:
         self._crew.raise_failure()
 
-    def _start(self, width: int) -> Model:
+    def _start(self, rows: Array) -> Model:
+        # A bad batch must not settle the features. In later ones, hashing itself finds the gaps.
+        require_finite(rows)
+        width = rows.shape[1]
         unnumbered = self._plan.model(width, self._intake.names)
         self._intake.settle(width)
         model = self.starting_model = self._crew.run(self._versions.number, unnumbered)

@@ -12,16 +12,17 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 
 from hybridpca.cluster.routing import ByKey, Router
+from hybridpca.cluster.tally import Tally
 from hybridpca.cluster.workers import Ref
 from hybridpca.core.buffers import Recycler
 from hybridpca.core.model import Model
-from hybridpca.core.rows import Array, block_rows, working_dtype
+from hybridpca.core.rows import Array, block_rows, require_finite, working_dtype
 from hybridpca.stream.batch import Batch, Intake, Labels, rows_of
 from hybridpca.stream.lanes import Crew, InFlight
 from hybridpca.stream.learner import Learner
 from hybridpca.stream.live_scores import LiveScores, Sent
 from hybridpca.stream.plan import Plan
-from hybridpca.stream.rounds import UNLEARNED, Round
+from hybridpca.stream.rounds import UNLEARNED, Round, only_pane
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.watermark import AFTER_ALL, BEFORE_ALL, Watermark
 from hybridpca.windows.window import TICKS_PER_SECOND, to_ticks
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 Channel: TypeAlias = Literal["models", "scores", "late", "rejected"]
 
 _MOST_SECONDS_AHEAD = 3600
+_FOLDED_BYTES_SENT = 16 << 20
 
 
 class Outputs(Protocol):
@@ -85,10 +87,14 @@ class LiveJob:
         with self._lock:
             self._crew.raise_failure()
             batch = self._intake.check(item)
+            # Folding reads every value, so it serves as the check too.
+            folded = self._fold_whole(batch)
+            if folded is None:
+                require_finite(batch.X)
             if len(batch.X) and not self._intake.settled:
                 self._start(batch.X.shape[1])
             with self._working() as now:
-                self._take(batch, now, receipt)
+                self._take(batch, now, receipt, folded)
 
     def tick(self) -> None:
         """Do what time alone brings about: send waiting rows to be scored, and pass over idle partitions."""
@@ -148,13 +154,31 @@ class LiveJob:
         self._outputs.send("models", published)
         return published
 
-    def _take(self, batch: Batch, now: float, receipt: Callable[[], None] | None) -> None:
-        count = len(batch.X)
+    def _ticks(self, batch: Batch) -> Array:
+        if self._plan.window.by_count or not len(batch.X):
+            return np.arange(self.counts.rows, self.counts.rows + len(batch.X))
+        return to_ticks(batch.times)
+
+    def _fold_whole(self, batch: Batch) -> Tally | None:
+        if self._plan.spec.solver != "sketch" or not self._intake.settled or not len(batch.X):
+            return None
+        ticks = self._ticks(batch)
+        if ticks.max() > _horizon() or self._piece_rows(batch.X, 0, int(ticks[0])) < len(ticks):
+            return None
+        return self._fold(batch.X, ticks)
+
+    def _fold(self, rows: Array, ticks: Array) -> Tally | None:
+        """The pane that has taken all of `rows` into its sketch at once, if one has."""
+        first = only_pane(ticks, self._plan.window.pane)
+        pane = None if first is None else self._learner.panes.held(first)
+        return pane if pane is not None and pane.fold_here(rows) else None
+
+    def _take(self, batch: Batch, now: float, receipt: Callable[[], None] | None, folded: Tally | None) -> None:
+        count, ticks = len(batch.X), self._ticks(batch)
         if self._plan.window.by_count:
-            ticks = np.arange(self.counts.rows, self.counts.rows + count)
             until = self._reached = self.counts.rows + count
         else:
-            ticks, newest = self._ticks_to_learn(batch) if count else (np.empty(0, np.int64), None)
+            ticks, newest = self._ticks_to_learn(batch, ticks) if count else (ticks, None)
             self._watermark.observe(batch.partition, newest, now, batch.caught_up)
             self._reached = max(self._reached, BEFORE_ALL if newest is None else newest + 1)
             until = self._watermark.advance(now) + 1
@@ -162,7 +186,10 @@ class LiveJob:
         start, earliest_left = 0, None
         while start < count:
             stop = start + self._piece_rows(batch.X, start, int(ticks[start]))
-            self._stage(batch if stop - start == count else rows_of(batch, slice(start, stop)), ticks[start:stop])
+            piece = batch if stop - start == count else rows_of(batch, slice(start, stop))
+            if piece is not batch and self._plan.spec.solver == "sketch":
+                folded = self._fold(piece.X, ticks[start:stop])
+            self._stage(piece, ticks[start:stop], folded)
             start = stop
             if start < count:
                 # Windows close between the pieces of a large batch, or all its panes would be held at once.
@@ -174,12 +201,10 @@ class LiveJob:
         if self._intake.settled:
             self._advance(until)
 
-    def _ticks_to_learn(self, batch: Batch) -> tuple[Array, int | None]:
+    def _ticks_to_learn(self, batch: Batch, ticks: Array) -> tuple[Array, int | None]:
         """The rows' ticks, with late and rejected rows set aside, and the newest tick that can be believed."""
-        ticks = to_ticks(batch.times)
         newest: int | None = int(ticks.max())
-        horizon = int((time.time() + _MOST_SECONDS_AHEAD) * TICKS_PER_SECOND)
-        earliest = self._learner.panes.earliest_open
+        horizon, earliest = _horizon(), self._learner.panes.earliest_open
         if newest is not None and newest <= horizon and ticks.min() >= earliest:
             return ticks, newest
         late, rejected = ticks < earliest, ticks > horizon
@@ -201,20 +226,27 @@ class LiveJob:
             most = min(most, self._plan.window.first_end_after(tick) - tick)
         return min(most, self._learner.refresh.rows_left)
 
-    def _stage(self, piece: Batch, ticks: Array) -> None:
+    def _stage(self, piece: Batch, ticks: Array, folded: Tally | None) -> None:
         rows, dtype, workers = piece.X, working_dtype(piece.X.dtype), self._crew.workers
         dealt = self._router.deal(piece.partition if len(workers.hosts) > 1 else 0, piece.keys)
+        scored = self._outputs.wanted("scores")
+        self._learner.refresh.count(int(np.count_nonzero(ticks != UNLEARNED)))
+        if folded is not None:
+            if tasks := folded.send_folded(int(np.min(dealt)), _FOLDED_BYTES_SENT):
+                self._in_flight.add(tasks)
+            if not scored:
+                return
+            ticks = np.full(len(rows), UNLEARNED)
         if self._round and (self._round.dtype != dtype or not self._round.has_room(dealt, len(rows))):
             self._send()
         labels = None
-        if self._outputs.wanted("scores"):
+        if scored:
             labels = Labels(len(rows), piece.times, piece.ids, piece.partition)
             self._scores.note(rows)
         else:
             self._score_waiting({})
         self._round = self._round or Round(rows.shape[1], dtype, self._recycler)
         self._round.add(rows, ticks, dealt, labels)
-        self._learner.refresh.count(int(np.count_nonzero(ticks != UNLEARNED)))
         if workers.inline:
             self._score_waiting({})
 
@@ -263,6 +295,10 @@ class LiveJob:
             tasks[worker] = self._learner.panes.at(pane).add(worker, sent[worker], selection, count)
         for last in tasks.values():
             self._in_flight.add(last)
+
+
+def _horizon() -> int:
+    return int((time.time() + _MOST_SECONDS_AHEAD) * TICKS_PER_SECOND)
 
 
 def _acknowledge(last_scores: Any, receipts: list[Callable[[], None]]) -> None:

@@ -15,6 +15,12 @@ from hybridpca.windows.watermark import AFTER_ALL
 UNLEARNED = AFTER_ALL
 
 
+def only_pane(ticks: Array, pane: int) -> int | None:
+    """The first tick of the pane that learns all these rows, if one does."""
+    first, last = int(ticks.min()), int(ticks.max())
+    return first - first % pane if first // pane == last // pane and last != UNLEARNED else None
+
+
 class Block:
     """Copies of the rows that were dealt to one worker, with their ticks. Rows never change once added."""
 
@@ -35,9 +41,8 @@ class Block:
     def by_pane(self, pane: int) -> Iterator[tuple[int, Selection, int]]:
         """The first tick of each pane that the block has rows to teach, those rows, and their number."""
         ticks = self._ticks[: self.count]
-        first, last = int(ticks.min()), int(ticks.max())
-        if first // pane == last // pane and last != UNLEARNED:
-            yield first - first % pane, slice(None), self.count
+        if (first := only_pane(ticks, pane)) is not None:
+            yield first, slice(None), self.count
             return
         order = np.argsort(ticks // pane, kind="stable")[: np.count_nonzero(ticks != UNLEARNED)]
         for chosen in np.split(order, np.flatnonzero(np.diff(ticks[order] // pane)) + 1) if len(order) else ():

@@ -38,6 +38,7 @@ class Scorer:
         # One lane waits for models and the other for results, so that several blocks are scored at once.
         self._dispatch = crew.lane("dispatch", depth)
         self._delivery = crew.lane("delivery", depth)
+        self._sent: dict[int, tuple[Model, Ref]] = {}
         self.last: Future[Future[None]] = done(done(None))
 
     @property
@@ -55,17 +56,23 @@ class Scorer:
     def _start(self, work: Sequence[Work], deliver: Callable[[list[VersionedScores]], None]) -> Future[None]:
         tasks = []
         for worker, block, stretches in work:
-            models = self._workers.put([(rows, model.result()) for rows, model in stretches], worker)
-            tasks.append(self._workers.submit(score_block, block, models, worker=worker))
+            models = [self._on(worker, stretch.model.result()) for stretch in stretches]
+            spans = tuple(stretch.rows for stretch in stretches)
+            tasks.append(self._workers.submit(score_block, block, spans, *models, worker=worker))
         return self._delivery.submit(lambda: deliver([self._workers.fetch(task) for task in tasks]))
 
+    def _on(self, worker: int, model: Model) -> Ref:
+        if worker not in self._sent or self._sent[worker][0] is not model:
+            self._sent[worker] = model, self._workers.put(model, worker)
+        return self._sent[worker][1]
 
-def score_block(rows: Array, stretches: Sequence[tuple[slice, Model]]) -> VersionedScores:
+
+def score_block(rows: Array, spans: Sequence[slice], *models: Model) -> VersionedScores:
     scored = []
-    for stretch, model in stretches:
-        scores = model.score(rows[stretch])
+    for span, model in zip(spans, models, strict=True):
+        scores = model.score(rows[span])
         scored.append(VersionedScores(**vars(scores), model_version=np.full(len(scores.spe), model.version)))
-    return assemble(scored, [stretch for stretch, _ in stretches])
+    return assemble(scored, spans)
 
 
 def assemble(parts: Sequence[VersionedScores], places: Sequence[slice | Array], width: int = 0) -> VersionedScores:

@@ -33,6 +33,9 @@ class Panes(Generic[State]):
         """A row before this tick joins no open window: it is late."""
         return self.next_end - self._window.size
 
+    def held(self, tick: int) -> State | None:
+        return self._panes.get(tick - tick % self._window.pane)
+
     def at(self, tick: int) -> State:
         start = tick - tick % self._window.pane
         if start not in self._panes:

@@ -5,7 +5,7 @@ import platform
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from workflows.benchmarks import learning, sketching, steps, untuned, wide
+from workflows.benchmarks import gpu, learning, methods, sketching, steps, untuned, wide
 
 BENCHMARKS = {
     job.__name__: job
@@ -17,6 +17,10 @@ BENCHMARKS = {
         steps.narrow_stream,
         steps.scoring,
         steps.warm_solve,
+        methods.hashing,
+        methods.tsne,
+        methods.methods,
+        gpu.gpu,
         untuned.shapes,
         untuned.commands,
         untuned.processes,

@@ -31,6 +31,17 @@ def generated(rows: int, width: int, dtype=np.float32, seed: int = 0) -> np.ndar
     return X
 
 
+def covariance_of(X: np.ndarray) -> np.ndarray:
+    mean = X.mean(axis=0, dtype=float)
+    return sum((block := rows - mean).T @ block for rows in np.array_split(X, 50)) / len(X)
+
+
+def captured(model, covariance: np.ndarray) -> float:
+    """The variance along a model's components, as a share of that along the exact ones."""
+    best = np.linalg.eigvalsh(covariance)[-model.n_components :].sum()
+    return np.trace(model.components @ covariance @ model.components.T) / best
+
+
 def bare(X: np.ndarray) -> tuple[int, Callable[[], object]]:
     return len(X), lambda: X.T @ X
 

@@ -10,17 +10,17 @@ from hybridpca import Window
 from workflows.benchmarks.harness import BARE, COMPONENTS, bare, generated, peak_growth, race, stream, table, verdict
 
 
-def incremental(kind, X, batch_rows):
+def incremental(kind, X, batch_rows, passes=1):
     pca = kind(COMPONENTS)
-    for start in range(0, len(X), batch_rows):
+    for start in passes * list(range(0, len(X), batch_rows)):
         pca.partial_fit(X[start : start + batch_rows])
     return pca.components_
 
 
-def intelex(X, batch_rows):
+def intelex(X, batch_rows, passes=1):
     from sklearnex.preview.decomposition import IncrementalPCA
 
-    return incremental(IncrementalPCA, X, batch_rows)
+    return incremental(IncrementalPCA, X, batch_rows, passes)
 
 
 def exact_stream():

@@ -3,19 +3,24 @@
 from functools import partial
 
 import dask.array as da
-import numpy as np
 
 from hybridpca import HybridPCA, Window
-from workflows.benchmarks.harness import BARE, COMPONENTS, bare, generated, race, stream, table, verdict
-
-
-def captured(model, exact_covariance) -> float:
-    best = np.linalg.eigvalsh(exact_covariance)[-model.n_components :].sum()
-    return np.trace(model.components @ exact_covariance @ model.components.T) / best
+from workflows.benchmarks.harness import (
+    BARE,
+    COMPONENTS,
+    bare,
+    captured,
+    covariance_of,
+    generated,
+    race,
+    stream,
+    table,
+    verdict,
+)
 
 
 def sketch():
-    X, passes = generated(500_000, 3000), 4
+    X, passes = generated(500_000, 3000), 8
     pca, lazy = HybridPCA(COMPONENTS, solver="sketch"), da.from_array(X, chunks=(10_000, -1), name=False)
     streamed = partial(stream, X, Window("1min"), rows_a_minute=len(X), passes=passes, solver="sketch")
     rates = race(
@@ -31,9 +36,7 @@ def sketch():
     table("Sketch: 3,000 float32 features, 500,000 rows to a model", rates, BARE)
     for name, target in (("`fit`", 18), ("streamz, learning", 14), ("streamz, learning and scoring", 8)):
         verdict(name, rates[name] / rates[BARE], target)
-    covariance = sum((block := rows - X[0]).T @ block / float(len(X)) for rows in np.array_split(X, 50)).astype(float)
-    shift = X.mean(axis=0, dtype=float) - X[0]
-    covariance -= np.outer(shift, shift)
+    covariance = covariance_of(X)
     for name, model in (("`fit`", pca.model_), ("the stream", streamed(passes=1)[0])):
         verdict(
             f"Percent captured by {name} (estimated {100 * model.accuracy:.2f})", 100 * captured(model, covariance), 99

@@ -11,7 +11,18 @@ from hybridpca import HybridPCA, Window
 from hybridpca.core.solve import solve_whole
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import summarise
-from workflows.benchmarks.harness import BARE, COMPONENTS, bare, generated, race, stream, table, verdict
+from workflows.benchmarks.harness import (
+    BARE,
+    COMPONENTS,
+    bare,
+    captured,
+    covariance_of,
+    generated,
+    race,
+    stream,
+    table,
+    verdict,
+)
 from workflows.benchmarks.learning import intelex
 
 
@@ -24,8 +35,8 @@ def exact_fit():
             BARE: bare(X[:40_000]),
             "NumPy": (len(X), partial(pca.fit, X)),
             "Dask": (len(X), partial(pca.fit, lazy)),
-            "NumPy, float64": (len(X), partial(pca.fit, double)),
-            "stream of five panes, 20,000 rows a slide": (2 * len(X), partial(panes, passes=2)),
+            "NumPy, float64": (len(X), partial(HybridPCA(COMPONENTS).fit, double)),
+            "stream of five panes, 20,000 rows a slide": (8 * len(X), partial(panes, passes=8)),
             "scikit-learn PCA refitted at each slide": (20_000, partial(peer.fit, X)),
         },
         rounds=1,
@@ -35,18 +46,21 @@ def exact_fit():
     verdict("NumPy", numpy_fit / rates[BARE], 0.85)
     verdict("Dask", dask_fit / rates[BARE], 0.85)
     verdict("float32 to float64", numpy_fit / double_fit, 1.8)
+    print(
+        f"- float32 misses {1 - captured(pca.model_, covariance_of(double)):.0e} of the variance that float64 captures"
+    )
     verdict("Five panes to refitting", window / refit, 6)
 
 
 def narrow_stream():
     X = generated(2_000_000, 128)
-    ours = partial(stream, X, Window("1min"), 4096, 500_000)
+    ours = partial(stream, X, Window("1min"), 4096, 500_000, passes=5)
     rates = race(
         {
             BARE: bare(X[:400_000]),
-            "hybridpca, embedded cluster": (len(X), ours),
-            "hybridpca, in process": (len(X), partial(ours, embedded=False)),
-            "scikit-learn-intelex": (len(X), partial(intelex, X, 4096)),
+            "hybridpca, embedded cluster": (5 * len(X), ours),
+            "hybridpca, in process": (5 * len(X), partial(ours, embedded=False)),
+            "scikit-learn-intelex": (5 * len(X), partial(intelex, X, 4096, passes=5)),
         }
     )
     table("Learning 128 float32 features from 4,096-row batches", rates, "scikit-learn-intelex")

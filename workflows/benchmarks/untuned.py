@@ -28,6 +28,7 @@ def shapes():
         "590, float64": partial(medium, np.float64),
         "590, Fortran order": lambda: np.asfortranarray(medium()),
         "590, data frame": lambda: pd.DataFrame(medium()).add_prefix("f"),
+        "8,000 features": partial(generated, 30_000, 8000),
     }
     for name, make in inputs.items():
         X = make()
@@ -87,13 +88,13 @@ def commands():
 
 def processes():
     with tempfile.TemporaryDirectory() as name:
-        write_files(Path(name), 100_000, 3000, ["parquet"])
+        write_files(Path(name), 300_000, 3000, ["parquet"])
         fit, rates = (
             ["-m", "hybridpca", "fit", f"{name}/rows.parquet", "--components", 50, "--store", f"{name}/store"],
             {},
         )
         for label, workers in (("one process", 1), ("two processes", 2)):
             with process_cluster(workers) as client:
-                rates |= race({label: (100_000, partial(python, *fit, "--scheduler", client.scheduler.address))}, 2)
+                rates |= race({label: (300_000, partial(python, *fit, "--scheduler", client.scheduler.address))}, 2)
     table("`hybridpca fit` on Parquet, 3,000 float32 features, start-up included", rates, "one process")
     verdict("Two to one", rates["two processes"] / rates["one process"], 1.7)
