@@ -135,7 +135,7 @@ def test_a_slow_stream_stays_exact(clients, width):
 LARGE_BATCH = 5000
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "a burst"])
 def test_large_batches_are_folded_as_they_come_and_stay_honest(base, kind):
     X = kind_of_data(kind, base)
     source, node, models = pipeline(K, Window(f"{ROWS}rows"), solver="sketch")

@@ -43,7 +43,7 @@ class Factor:
     def __sizeof__(self) -> int:
         return sum(piece.rows.nbytes for piece in self.pieces) + 3 * self.mean.nbytes
 
-    def columns(self, chosen: Any) -> Array:
+    def columns(self, chosen: slice) -> Array:
         return np.concatenate([piece.rows[:, chosen] for piece in self.pieces])
 
     def marginals(self) -> Marginals:
@@ -63,7 +63,7 @@ def centre(rows: Any, precision: str, first_row: int = 0) -> Factor:
     values, dtype = dense(rows), product_dtype(rows.dtype, precision)
     require_finite(values, first_row)
     with np.errstate(over="ignore", invalid="ignore"):
-        origin = near_mean(values, slice(None))
+        origin = near_mean(values)
         centred = np.subtract(values, origin, order="C")
         shift = centred.mean(axis=0, dtype=np.float64)
         centred -= shift.astype(centred.dtype)
@@ -100,7 +100,7 @@ def join(*parts: Factor) -> Factor:
 
 def condense(factor: Factor, tile: Tile) -> Moments:
     """One tile of the factor's moments."""
-    rows = factor.columns(tile.columns)
+    rows = np.concatenate([tile.columns_of(piece.rows) for piece in factor.pieces])
     about_own_mean = summarise(rows, tile.rebased())
     layout, scatter = about_own_mean.layout, about_own_mean.scatter
     layout.add_outer(scatter, about_own_mean.mean[None], np.array([len(rows)]))
@@ -108,11 +108,11 @@ def condense(factor: Factor, tile: Tile) -> Moments:
     return replace(
         about_own_mean,
         count=factor.count,
-        mean=factor.mean[tile.columns],
-        mean_tail=factor.mean_tail[tile.columns],
+        mean=tile.columns_of(factor.mean),
+        mean_tail=tile.columns_of(factor.mean_tail),
         epsilon=factor.epsilon,
         collisions=factor.collisions,
-        diagonal_error=factor.squares[tile.columns] - layout.diagonal(scatter) if sketched else 0.0,
+        diagonal_error=tile.columns_of(factor.squares) - layout.diagonal(scatter) if sketched else 0.0,
     )
 
 

@@ -83,7 +83,7 @@ class OpenFold:
 
         if not self.count:
             with np.errstate(all="ignore"):
-                self._origin = near_mean(rows, slice(None))
+                self._origin = near_mean(rows)
             self._folded = np.zeros((self.buckets, rows.shape[1]), self._origin.dtype)
             self._spare = np.empty_like(self._folded)
             self._totals, self._stored = np.zeros((2, rows.shape[1])), product_dtype(rows.dtype, self._precision)

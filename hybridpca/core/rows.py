@@ -62,11 +62,15 @@ def require_unique(names: Sequence[str]) -> None:
         raise InputError(f"Column {listed(repeated)} appears more than once. Give each column its own name.")
 
 
+def _labels(table: Any) -> tuple[Any, ...]:
+    return tuple(np.asarray(table.columns, dtype=object).tolist())
+
+
 def column_names(table: Any) -> Names | None:
     """The column names of a data frame, or None for an array or a frame with numbered columns."""
     if not hasattr(table, "columns"):
         return None
-    names = tuple(np.asarray(table.columns, dtype=object).tolist())
+    names = _labels(table)
     others = [name for name in names if not isinstance(name, str)]
     if len(others) == len(names):
         return None
@@ -80,8 +84,9 @@ def column_names(table: Any) -> Names | None:
 
 def by_name(table: Any, features: Names | None) -> Any:
     """A data frame's columns in the order of `features`. Unnamed input is taken by position."""
-    names = column_names(table) if features else None
-    if features is None or names is None or names == features:
+    if not features or not hasattr(table, "columns") or _labels(table) == features:
+        return table
+    if (names := column_names(table)) is None:
         return table
     present = set(names)
     if missing := [name for name in features if name not in present]:
@@ -93,7 +98,8 @@ def as_rows(table: Any, width: int | None = None) -> Any:
     """A numeric (rows, features) array or CSR matrix, without a copy where possible."""
     if np.ma.is_masked(table):
         raise InputError("The rows have masked values, but every value must be present. Fill them first.")
-    rows = table.tocsr() if is_sparse(table) else np.asarray(table)
+    # A pandas frame gives its values several times faster than NumPy can ask for them.
+    rows = table.tocsr() if is_sparse(table) else np.asarray(table.to_numpy() if hasattr(table, "iloc") else table)
     if rows.dtype.kind == "O":
         try:
             rows = rows.astype(np.float64)

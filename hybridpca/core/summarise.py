@@ -1,6 +1,7 @@
 """Rows to moments: the step in which nearly all the time goes."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -60,15 +61,15 @@ def accumulate(earlier: Moments | None, rows: Any, tile: Tile | None, precision:
 
 def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float) -> Moments | None:
     """None if `dtype` cannot hold the products."""
-    symmetric, columns, xp = tile.symmetric, tile.columns, array_module(tile.device)
+    symmetric, xp = tile.symmetric, array_module(tile.device)
     layout = Layout(*tile.shape, symmetric, tile.device)
     count = rows.shape[0]
-    origin = near_mean(rows, columns)
+    origin = near_mean(rows, tile.columns_of)
     size = min(count, slab_rows(len(origin)))
     scratch = scratch_like(rows, (size, len(origin)), dtype) if xp is np else xp.empty((size, len(origin)), dtype)
     product, centre = xp.empty((layout.height, layout.width), dtype), beside(scratch, origin)
     scatter, sums = layout.zeros(), np.zeros(len(origin))
-    blocks = (dense(rows[slab][:, columns]) for slab in slabs(count, size))
+    blocks = (tile.columns_of(rows[slab]) for slab in slabs(count, size))
     for block in moved_to(tile.device, blocks, scratch.size, origin.dtype):
         centred = xp.subtract(block, centre, out=scratch[: len(block)], casting="same_kind")
         sums += to_host(_column_sums(centred))
@@ -86,14 +87,14 @@ def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float) -
     return Moments(count, mean, tail, scatter, layout, epsilon)
 
 
-def near_mean(rows: Any, columns: Any) -> Array:
+def near_mean(rows: Any, columns_of: Callable[[Any], Array] = dense) -> Array:
     """A point to centre on: close to the mean, and exactly the value of a constant column."""
     # With twice the root of the rows in the sample, one spike in it moves the point by under half a deviation.
     sample = rows[:: math.isqrt(rows.shape[0]) // 2 | 1]
     dtype = working_dtype(rows.dtype)
-    first = dense(sample[:1][:, columns]).astype(dtype)[0]
+    first = columns_of(sample[:1]).astype(dtype)[0]
     total = sum(
-        (dense(sample[slab][:, columns]) - first).sum(axis=0, dtype=np.float64)
+        (columns_of(sample[slab]) - first).sum(axis=0, dtype=np.float64)
         for slab in slabs(sample.shape[0], max(1, _CACHED_VALUES // len(first)))
     )
     return np.asarray(first + total / sample.shape[0], dtype)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybridpca.core.rows import Array, slabs
+from hybridpca.core.rows import Array, dense, slabs
 
 # 4,096 x 4,096 float64 values are 128 MiB, the chunk size that Dask recommends.
 DEFAULT_CHUNK_SIZE = 4096
@@ -27,13 +27,13 @@ class Tile(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return self.down.stop - self.down.start, self.across.stop - self.across.start
 
-    @property
-    def columns(self) -> slice | Array:
+    def columns_of(self, rows: Any) -> Array:
         """The features that the tile is made from: those down it, and then any others across it."""
-        return self.down if self.symmetric else np.r_[self.down, self.across]
+        down = dense(rows[..., self.down])
+        return down if self.symmetric else np.concatenate([down, dense(rows[..., self.across])], axis=-1)
 
     def rebased(self) -> "Tile":
-        """The same tile, of rows that have only its `columns`."""
+        """The same tile, of rows that have only its columns."""
         height, width = self.shape
         return Tile(slice(0, height), slice(0, width) if self.symmetric else slice(height, height + width), self.device)
 
