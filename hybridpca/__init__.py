@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from hybridpca.errors import HybridPCAError
     from hybridpca.estimator import HybridPCA
     from hybridpca.store.snapshots import load_model, save_model
+    from hybridpca.stream.incidents import Incident, NewNormal
     from hybridpca.stream.nodes import Batch, ScoredBatch
     from hybridpca.windows.window import Window
 
@@ -18,6 +19,8 @@ _HOMES = {
     "Batch": "stream.nodes",
     "HybridPCA": "estimator",
     "HybridPCAError": "errors",
+    "Incident": "stream.incidents",
+    "NewNormal": "stream.incidents",
     "Model": "core.model",
     "ScoredBatch": "stream.nodes",
     "Scores": "core.scoring",
@@ -31,7 +34,9 @@ __all__ = [
     "Batch",
     "HybridPCA",
     "HybridPCAError",
+    "Incident",
     "Model",
+    "NewNormal",
     "ScoredBatch",
     "Scores",
     "Window",

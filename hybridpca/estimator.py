@@ -32,9 +32,11 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         precision: "float32" multiplies float64 input in float32: twice as fast, and right to about 1e-6.
         device: "cuda" makes and keeps the covariance on a GPU, through CuPy.
         chunk_size: the most features along one side of a chunk of the covariance matrix.
+        limits: how `model_` gets its alarm limits: "calibrated" on held-out rows, "textbook" or "mean-error".
+        false_alarm_rate: the share of normal rows that may alarm.
 
     Attributes:
-        model_: the fitted `Model`. After `partial_fit` it is solved when first used.
+        model_: the fitted `Model`. It is calibrated, and after `partial_fit` also solved, when first used.
         components_: (components, features), float64 like all fitted statistics.
         explained_variance_, explained_variance_ratio_, singular_values_: (components,)
         mean_, scale_: (features,)
@@ -57,6 +59,8 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         precision: str = "auto",
         chunk_size: int | None = None,
         device: str = "cpu",
+        limits: str = "calibrated",
+        false_alarm_rate: float = 0.01,
     ) -> None:
         self.n_components = n_components
         self.method = method
@@ -68,6 +72,8 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self.precision = precision
         self.chunk_size = chunk_size
         self.device = device
+        self.limits = limits
+        self.false_alarm_rate = false_alarm_rate
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit to `X` (rows, features), forgetting any earlier rows. If `X` is refused, nothing changes."""
@@ -93,7 +99,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         if not hasattr(self, "_fit"):
             self._fit = self._start(X, least_rows=0)
         else:
-            for name in ("method", "device"):
+            for name in ("method", "device", "limits"):
                 if (now := getattr(self, name)) != (before := getattr(self._fit.spec, name)):
                     raise SettingError(f"{name} is {now!r}, but was {before!r} for the rows so far. Call fit.")
             self._fit.spec = self._spec(self._fit.spec.seed)
@@ -102,30 +108,35 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def transform(self, X: Any) -> Any:
         """(rows, features) to (rows, components). Lazy for Dask input."""
-        model = self.model_
+        model = self._solved
         return _map(model.transform, self._checked(X, reset=False, least_rows=0), model.n_outputs)
 
     def inverse_transform(self, X: Any) -> Any:
         """(rows, components) back to (rows, features). Lazy for Dask input."""
-        model = self.model_
+        model = self._solved
         return _map(model.inverse_transform, _whole_rows(X) if _is_dask(X) else X, model.n_features)
 
     @property
     def model_(self) -> Model:
         check_is_fitted(self)
+        return self._fit.calibrated_model()
+
+    @property
+    def _solved(self) -> Model:
+        check_is_fitted(self)
         return self._fit.model()
 
     @property
     def components_(self) -> Array:
-        return self.model_.components
+        return self._solved.components
 
     @property
     def explained_variance_(self) -> Array:
-        return self.model_.explained_variance
+        return self._solved.explained_variance
 
     @property
     def explained_variance_ratio_(self) -> Array:
-        return self.model_.explained_variance_ratio
+        return self._solved.explained_variance_ratio
 
     @property
     def singular_values_(self) -> Array:
@@ -133,15 +144,15 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     @property
     def mean_(self) -> Array:
-        return self.model_.mean
+        return self._solved.mean
 
     @property
     def scale_(self) -> Array:
-        return self.model_.scale
+        return self._solved.scale
 
     @property
     def n_components_(self) -> int:
-        return self.model_.n_components
+        return self._solved.n_components
 
     @property
     def n_samples_seen_(self) -> int:
@@ -149,7 +160,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     @property
     def _n_features_out(self) -> int:
-        return self.model_.n_outputs
+        return self._solved.n_outputs
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_fit") and (self._fit.count > 0 or not self._fit.learns)
@@ -172,6 +183,8 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             accuracy=self.accuracy,
             method=self.method,
             device=self.device,
+            limits=self.limits,
+            false_alarm_rate=self.false_alarm_rate,
         )
 
     def _start(self, X: Any, least_rows: int, budget: int | None = None) -> BatchFit:

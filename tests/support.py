@@ -100,7 +100,7 @@ def command(*arguments):
     from hybridpca.cli.main import cli
 
     words = list(map(str, arguments))
-    if words[0] in ("fit", "run", "score") and not {"--workers", "--scheduler"} & set(words):
+    if words[0] in ("fit", "run", "monitor", "score") and not {"--workers", "--scheduler"} & set(words):
         words += ["--workers", "0"]
     result = CliRunner().invoke(cli, words, catch_exceptions=False)
     assert result.exit_code == 0, result.output

@@ -1,3 +1,5 @@
+import re
+
 import pandas as pd
 
 from hybridpca import load_model
@@ -38,3 +40,19 @@ def test_the_pump_settings(shared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command("run", shared / "skab/anomaly-free/anomaly-free.csv", "--config", ROOT / "workflows/pump.yaml")
     assert pd.read_parquet("pump.parquet").shape == (9405, 8)
+
+
+def percentages(text):
+    return [float(number) for number in re.findall(r"([\d.]+)%", text)]
+
+
+def test_sensor_monitoring():
+    said = workflow("sensor_monitoring")
+    *detected, false_alarms = percentages(said)
+    assert min(detected) > 75 and 0.5 < false_alarms < 2
+    assert re.findall(r"(x\d+) .* blames \1\n", said) == ["x17", "x803", "x1490"]
+
+
+def test_fraud_scoring():
+    detected, false_alarms = percentages(workflow("fraud_scoring"))
+    assert detected > 80 and 0.5 < false_alarms < 2

@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hybridpca.cli.display import counted, model_line, results
+from hybridpca.core.model import NO_LIMIT
 from hybridpca.core.rows import numbered_names
 from hybridpca.store.folder import StorageOptions, shown
 from hybridpca.store.format import describe
@@ -38,12 +39,23 @@ def show_store(url: str, version: int | None, as_json: bool, storage_options: St
         return
     window = "all its input" if model.window_end is None else f"[{facts['window_start']}, {facts['window_end']})"
     results.print(f"Fitted on {window}; stored at {facts['created']}.")
-    results.print(f"Alarm limits: T2 {model.limits.t2:.4g}, SPE {model.limits.spe:.4g}.")
+    named = zip(
+        ("distance",) if model.weighs_residual else ("T2", "SPE"),
+        model.limits.in_force(model.weighs_residual),
+        strict=True,
+    )
+    limits = ", ".join(f"{name} {limit:.4g}" for name, limit in named if limit < NO_LIMIT)
+    results.print(f"Alarm limits, {model.limit_rule}: {limits}.")
+    if model.drift is not None:
+        results.print(f"Drift from the model before: {model.drift:.1f} degrees.")
     method, iterations, residual = model.convergence
     results.print(f"Solver: {method}, {counted(iterations, 'iteration')}, residual {residual:.1e}.")
+    lagged_names = [name + f"[-{lag}]" * bool(lag) for lag in range(model.lags + 1) for name in names]
     table = Table("Component", "Variance", "Share", "Running share", "Largest loadings", box=None)
     for index, loadings in enumerate(model.components[:_SHOWN_COMPONENTS]):
-        largest = ", ".join(f"{names[at]} {loadings[at]:+.2f}" for at in np.argsort(-abs(loadings))[:_SHOWN_LOADINGS])
+        largest = ", ".join(
+            f"{lagged_names[at]} {loadings[at]:+.2f}" for at in np.argsort(-abs(loadings))[:_SHOWN_LOADINGS]
+        )
         shares = f"{ratios[index]:.1%}", f"{ratios[: index + 1].sum():.1%}"
         table.add_row(f"pc{index + 1}", f"{model.explained_variance[index]:.4g}", *shares, Text(largest))
     results.print(table, soft_wrap=False)

@@ -1,4 +1,4 @@
-"""`fit`, `run` and `score`: from settings to a job, and from its outcome to a summary."""
+"""`fit`, `run`, `monitor` and `score`: from settings to a job, and from its outcome to a summary."""
 
 import os
 import time
@@ -8,7 +8,16 @@ from contextlib import ExitStack, closing, contextmanager
 from fsspec.implementations.local import LocalFileSystem
 
 from hybridpca.cli.display import counted, model_line, notices, progress_bars, results
-from hybridpca.cli.settings import FitSettings, RunSettings, ScoreSettings, Settings, missing
+from hybridpca.cli.events import EventLog
+from hybridpca.cli.settings import (
+    AlarmSettings,
+    FitSettings,
+    MonitorSettings,
+    RunSettings,
+    ScoreSettings,
+    Settings,
+    missing,
+)
 from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core.model import Model
 from hybridpca.core.rows import listed
@@ -20,8 +29,9 @@ from hybridpca.sources.files import FileSource
 from hybridpca.store.folder import shown
 from hybridpca.store.snapshots import Store, load_model
 from hybridpca.stream.file_jobs import FileJob, Outcome
+from hybridpca.stream.incidents import require_smoothing
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.plan import HashingPlan, make_plan
+from hybridpca.stream.plan import HashingPlan, WatchOptions, make_plan
 from hybridpca.windows.window import Window
 
 _MOST_NOTICES = 10
@@ -29,7 +39,7 @@ _MOST_NOTICES = 10
 
 def fit(settings: FitSettings) -> None:
     spec, source = _spec(settings, steady=False), _source(settings, None)
-    spec.most_components(source.width)
+    spec.most_components(spec.lagged_width(source.width))
     store = _writable_store(settings)
     with _job(settings, source, None) as (job, _):
         job.hash(HashingPlan(spec), store, None) if spec.method == "hashing" else job.fit(spec, store)
@@ -38,7 +48,8 @@ def fit(settings: FitSettings) -> None:
 def run(settings: RunSettings) -> None:
     window = None if settings.method == "hashing" else _window(settings)
     init = load_model(settings.init, storage_options=settings.storage_options) if settings.init else None
-    plan = make_plan(_spec(settings, steady=True), window, settings.decay, settings.refresh_every, init)
+    watch = WatchOptions(settings.accept_after, settings.smooth) if isinstance(settings, MonitorSettings) else None
+    plan = make_plan(_spec(settings, steady=True), window, settings.decay, settings.refresh_every, init, watch)
     source, sink = _source(settings, init), _sink(settings, settings.out) if settings.out else None
     width = plan.output_width(source.width)
     store = _writable_store(settings)
@@ -51,12 +62,12 @@ def run(settings: RunSettings) -> None:
 
 
 def score(settings: ScoreSettings) -> None:
+    require_smoothing(settings.smooth)
     model = load_model(settings.store, settings.version, settings.at, storage_options=settings.storage_options)
     source, sink = _source(settings, model), _sink(settings, settings.out)
-    with _job(settings, source, sink) as (job, outcome):
-        job.score(model, sink)
-    alarms = f"{counted(outcome.alarms, 'alarm')} ({outcome.alarms / outcome.rows:.1%})"
-    results.print(f"Wrote {shown(settings.out)}{'' if model.method == 'hashing' else f', with {alarms}'}.")
+    with _job(settings, source, sink) as (job, _):
+        job.score(model, sink, settings.smooth)
+    results.print(f"Wrote {shown(settings.out)}.")
 
 
 def _window(settings: RunSettings) -> Window:
@@ -75,6 +86,7 @@ def _spec(settings: FitSettings, steady: bool) -> PCASpec:
     # Hashing cannot standardise, so there the default does not apply.
     standardize = settings.standardize and (settings.method != "hashing" or "standardize" in settings.model_fields_set)
     shared = {"method", "device", "whiten", "solver", "accuracy", "seed", "precision", "chunk_size", "max_components"}
+    shared |= {"limits", "false_alarm_rate", "lags", "align"}
     return PCASpec(settings.components, standardize, steady=steady, **settings.model_dump(include=shared))
 
 
@@ -107,25 +119,31 @@ def _source(settings: Settings, model: Model | None) -> FileSource:
     return source
 
 
-def _refuse_overwriting_input(source: FileSource, sink: FileSink) -> None:
+def _refuse_overwriting_input(source: FileSource, sink: FileSink, option: str) -> None:
     resolved = os.path.realpath if isinstance(sink.fs, LocalFileSystem) else str
     for file in source.files:
         if type(file.fs) is type(sink.fs) and resolved(file.path) == resolved(sink.path):
-            raise SettingError(f"--out names the input {file.label}, which would be lost. Choose another name.")
+            raise SettingError(f"{option} names the input {file.label}, which would be lost. Choose another name.")
 
 
 @contextmanager
 def _job(settings: Settings, source: FileSource, sink: FileSink | None) -> Iterator[tuple[FileJob, Outcome]]:
     outcome, began = Outcome(), time.monotonic()
     cluster = ClusterSpec(scheduler=settings.scheduler, workers=settings.workers)
+    events = settings.events if isinstance(settings, AlarmSettings) else None
+    log = EventLog(_sink(settings, events) if events else None, timed=settings.time_column is not None)
+    if sink is not None and log.sink is not None and sink.path == log.sink.path:
+        raise SettingError(f"--out and --events are both {shown(sink.path)}. Give each its own file.")
     try:
         with ExitStack() as stack:
-            if sink is not None:
-                _refuse_overwriting_input(source, sink)
-                stack.enter_context(sink)
+            for option, output in (("--out", sink), ("--events", log.sink)):
+                if output is not None:
+                    _refuse_overwriting_input(source, output, option)
+                    stack.enter_context(output)
             progress = stack.enter_context(progress_bars(source.size))
             crew = stack.enter_context(closing(Crew(cluster.open())))
-            yield FileJob(source, crew, progress, outcome), outcome
+            yield FileJob(source, crew, progress, outcome, log.add), outcome
+            log.flush()
     except BaseException:
         if outcome.models:
             notices.print(f"{_stored(outcome, settings)} They are whole.{' No output was written.' if sink else ''}")
@@ -139,6 +157,8 @@ def _job(settings: Settings, source: FileSource, sink: FileSink | None) -> Itera
         results.print(_stored(outcome, settings))
     if outcome.model is not None:
         results.print(model_line(outcome.model))
+    if isinstance(settings, AlarmSettings) and (outcome.model is None or outcome.model.method != "hashing"):
+        log.show(outcome.rows)
 
 
 def _stored(outcome: Outcome, settings: Settings) -> str:

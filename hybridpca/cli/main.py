@@ -9,7 +9,15 @@ from typing import Any, get_origin
 import click
 from click.core import ParameterSource
 
-from hybridpca.cli.settings import FitSettings, RunSettings, ScoreSettings, Settings, flag, storage_options
+from hybridpca.cli.settings import (
+    FitSettings,
+    MonitorSettings,
+    RunSettings,
+    ScoreSettings,
+    Settings,
+    flag,
+    storage_options,
+)
 from hybridpca.errors import HybridPCAError
 
 _INTERRUPTED = 130
@@ -82,6 +90,29 @@ def run(settings: RunSettings) -> None:
     from hybridpca.cli import jobs
 
     jobs.run(settings)
+
+
+@_with_settings(MonitorSettings)
+def monitor(settings: MonitorSettings) -> None:
+    """Raise alarms on a stream, and keep alarmed rows out of the model."""
+    from hybridpca.cli import jobs
+
+    jobs.run(settings)
+
+
+@cli.command()
+@click.argument("url")
+@_config
+def rebaseline(url: str, config: Path | None) -> None:
+    """Have the job that monitors into a store take the present as normal."""
+    from hybridpca.store.folder import shown
+    from hybridpca.store.snapshots import Store
+
+    Store(url, storage_options(config)).request_rebaseline()
+    click.echo(
+        f"Asked. A job that monitors into {shown(url)} hears it within seconds, and so does one that starts from the "
+        "latest model there."
+    )
 
 
 @_with_settings(ScoreSettings)

@@ -87,6 +87,11 @@ class FitSettings(Settings):
         "Features along one side of a covariance chunk.  [default: 4096]", "N", default=None
     )
     device: Literal["cpu", "cuda"] = _setting("cuda makes the covariance on a GPU.", "cpu|cuda", default="cpu")
+    limits: Literal["calibrated", "textbook", "mean-error"] = _setting(
+        "How the alarm limits are set.", "calibrated|textbook|mean-error", default="calibrated"
+    )
+    false_alarm_rate: float = _setting("The share of normal rows that may alarm.", "SHARE", default=0.01)
+    lags: int = _setting("Put the N rows before each row beside it.  [default: 0]", "N", default=0)
     keep: int | None = _setting("Keep only the newest N versions.  [default: all]", "N", default=None)
 
 
@@ -97,17 +102,29 @@ class RunSettings(FitSettings):
     slide: str | None = _setting("Step between windows.  [default: the size]", "SPAN", default=None)
     decay: float = _setting("Weight of the previous covariance in each new one.", "W", default=0.0)
     refresh_every: int | None = _setting("Also make a model every N rows between window ends.", "N", default=None)
+    align: bool = _setting("Rotate each model's output to match the previous model's.", default=False)
     init: str | None = _setting("Start from the latest model of this store.", "URL", default=None)
     out: str | None = _setting("Write the reduced rows to this .csv or .parquet file.", "FILE", default=None)
 
 
-class ScoreSettings(Settings):
+class AlarmSettings(Settings):
+    smooth: int = _setting("Alarm by the median score of the last N rows.", "N", default=1)
+    events: str | None = _setting("Write the incidents to this .csv or .parquet file.", "FILE", default=None)
+
+
+class MonitorSettings(AlarmSettings, RunSettings):
+    accept_after: str | None = _setting(
+        "A change that lasts this long becomes the new normal.  [default: three windows]", "SPAN", default=None
+    )
+
+
+class ScoreSettings(AlarmSettings):
     out: str = _setting("Write the scored rows to this .csv or .parquet file.", "FILE")
     version: int | None = _setting("The model to apply.  [default: the latest]", "N", default=None)
     at: str | None = _setting("Apply the model that was in force at this time.", "TIME", default=None)
 
 
-_KEYS = sorted({*RunSettings.model_fields, *ScoreSettings.model_fields})
+_KEYS = sorted({*MonitorSettings.model_fields, *ScoreSettings.model_fields})
 
 
 def flag(name: str) -> str:

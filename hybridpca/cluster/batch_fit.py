@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 
 from hybridpca.cluster import memory
-from hybridpca.cluster.workers import LocalWorkers
+from hybridpca.cluster.workers import LocalWorkers, on_whole
 from hybridpca.core import blas_threads
 from hybridpca.core.devices import require_device
 from hybridpca.core.embedding import with_map
 from hybridpca.core.factor import Factor, condense, join
 from hybridpca.core.folding import Seed, fold
+from hybridpca.core.folds import calibration_by_folds
 from hybridpca.core.hashing import hashing_model
 from hybridpca.core.model import Model
 from hybridpca.core.moments import Moments, merge
 from hybridpca.core.rows import Array, Names, block_rows, require_finite, slabs, working_dtype
-from hybridpca.core.sample import Sample, draw, pool
+from hybridpca.core.sample import Sample
 from hybridpca.core.sketch import absorb, thin
-from hybridpca.core.solve import solve_whole
+from hybridpca.core.solve import solve
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import slab_rows, summarise
 from hybridpca.errors import InputError
@@ -46,7 +47,9 @@ class BatchFit:
         self._factor: Factor | None = None
         self._waiting: list[Array] = []
         self._waiting_rows = 0
+        self._sampling = spec.sampling(width)
         self._sample: Sample = ()
+        self._calibrated = True
         self.learns = spec.method != "hashing"
         self._model: Model | None = None if self.learns else hashing_model(spec, width, names)
 
@@ -90,11 +93,22 @@ class BatchFit:
             self.count += part.count
 
     def model(self) -> Model:
+        """Its limits are not calibrated, which a user who only reduces rows need not wait for."""
         if self._model is None or self._model.n_samples != self.count:
             self._summarise_waiting()
-            model = replace(self._solve(), feature_names=self._names)
+            model = self._on_covariance(partial(solve, spec=self.spec, previous=self._model))
+            model = replace(model, feature_names=self._names)
             self._model = with_map(model, self.spec, self._model, self._sample) if self.spec.method == "tsne" else model
+            self._calibrated = self.spec.limits != "calibrated"
         return self._model
+
+    def calibrated_model(self) -> Model:
+        model = self.model()
+        if not self._calibrated:
+            folds = self._on_covariance(partial(calibration_by_folds, spec=self.spec), model, self._sample)
+            model = self._model = folds.applied_to(model)
+            self._calibrated = True
+        return model
 
     @property
     def _on_dask(self) -> bool:
@@ -114,19 +128,21 @@ class BatchFit:
     def _require_room(self, rows: float) -> None:
         memory.require_room(self._tiling, 0, memory.machine_room(), min(rows, self.budget or math.inf))
 
-    def _solve(self) -> Model:
+    def _on_covariance(self, task: Callable[..., Any], *others: object) -> Any:
         if self._factor is not None:
             self._factor = thin(self._factor, self.budget, (*self._seed(), 1))
             if self._tiles is None and min(self.count, self._factor.n_rows) < self._tiling.width:
-                return solve_whole(self._factor, self.spec, self._model)
+                return on_whole(task, self._factor, *others)
             self._condense()
         if self._tiles is None:
             raise InputError("No rows have been seen, so there is no model. Fit some first.")
         if not self._on_dask:
-            return LocalWorkers().solve(self._tiles, self._tiling, self.spec, self._model, 0)
-        from hybridpca.cluster.covariance import solve_tiles
+            return LocalWorkers().on_covariance(task, self._tiles, self._tiling, *others, worker=0)
+        from hybridpca.cluster.covariance import on_tiles
 
-        return solve_tiles(self._tiles, self._tiling, self.spec, self._model, lambda lazy: lazy.compute())
+        return on_tiles(
+            lambda covariance: task(covariance, *others), self._tiles, self._tiling, [], lambda lazy: lazy.compute()
+        )
 
     def _summarise_waiting(self) -> None:
         if self._waiting:
@@ -156,11 +172,10 @@ class BatchFit:
                     )
                 )
             )
-        if size := self.spec.sample_size:
-            self._keep(draw(rows, total - count, size, total, np.random.default_rng(self.spec.seed).random()))
+        self._keep(self._sampling.draw(rows, total - count, total))
 
     def _keep(self, sample: Sample) -> None:
-        self._sample = pool(self.spec.sample_size, self._sample, sample)
+        self._sample = self._sampling.pool(self._sample, sample)
 
     def _absorb(self, part: Factor) -> None:
         self._factor = absorb(self._factor, part, self.budget, (*self._seed(), 0))
@@ -190,7 +205,7 @@ class BatchFit:
         homes = sorted(client.nthreads()) if memory.needs(self._tiling, 0, room).spread else []
         before = self.count - self._waiting_rows - (self._factor.count if self._factor else 0)
         tiles, count, sample = dask_input.summarise_collection(
-            array, self._tiling, self.spec, self._seed(), self._tiles, homes
+            array, self._tiling, self.spec, self.count, self._tiles, homes
         )
         self._keep(sample)
         self._tiles = tiles if count else None

@@ -11,11 +11,8 @@ import numpy as np
 
 from hybridpca.core.covariance import DenseCovariance, Problem, weighted_squares
 from hybridpca.core.eigensolver import Operator
-from hybridpca.core.model import Model
 from hybridpca.core.moments import Marginals, Moments, joined_marginals
 from hybridpca.core.rows import Array
-from hybridpca.core.solve import solve
-from hybridpca.core.spec import PCASpec
 from hybridpca.core.tiling import Tiling
 
 # Runs a Dask collection and returns its value.
@@ -45,21 +42,26 @@ def scatter_array(tiles: Sequence[Any], tiling: Tiling) -> Any:
     return chunks[0, 0] if len(tiles) == 1 else da.block([[chunks[i, j] for j in spans] for i in spans])
 
 
-def solve_tiles(tiles: Sequence[Any], tiling: Tiling, spec: PCASpec, previous: Model | None, compute: Compute) -> Model:
-    """With one chunk the whole solve is one task. With several, the workers multiply and the caller iterates."""
+def on_tiles(
+    task: Callable[..., Any], tiles: Sequence[Any], tiling: Tiling, others: Sequence[Any], compute: Compute
+) -> Any:
+    """`task` of the covariance and the `others`, which are futures or delayed values.
+
+    With one chunk it is one Dask task. With several, the workers multiply and the caller does the rest.
+    """
     tiles = [opaque(tile) if isinstance(tile, Moments) else tile for tile in tiles]
     scatter = scatter_array(tiles, tiling)
     diagonal = [tile for tile, (down, across) in zip(tiles, tiling.positions, strict=True) if down == across]
     if len(tiles) > 1:
         marginals = dask.delayed(joined_marginals)(*map(dask.delayed(Moments.marginals), diagonal))
-        return solve(_ChunkedCovariance(compute(marginals), scatter, tiling, compute), spec, previous)
-    task = dask.delayed(partial(_solve_chunk, spec=spec, previous=previous), name=f"solve-{uuid4().hex}")
-    model: Model = compute(task(tiles[0], scatter.to_delayed(optimize_graph=False)[0, 0]))
-    return model
+        marginals, *values = compute(dask.delayed(list)([marginals, *others]))
+        return task(_ChunkedCovariance(marginals, scatter, tiling, compute), *values)
+    on_chunk = dask.delayed(partial(_on_chunk, task), name=f"solve-{uuid4().hex}")
+    return compute(on_chunk(tiles[0], scatter.to_delayed(optimize_graph=False)[0, 0], *others))
 
 
-def _solve_chunk(moments: Moments, chunk: Array, spec: PCASpec, previous: Model | None) -> Model:
-    return solve(DenseCovariance(moments.marginals(), chunk), spec, previous)
+def _on_chunk(task: Callable[..., Any], moments: Moments, chunk: Array, *others: object) -> Any:
+    return task(DenseCovariance(moments.marginals(), chunk), *others)
 
 
 class _ChunkedCovariance:

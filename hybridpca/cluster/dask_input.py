@@ -19,7 +19,7 @@ from hybridpca.core.factor import Factor, join
 from hybridpca.core.folding import Seed, fold
 from hybridpca.core.moments import Moments, merge
 from hybridpca.core.rows import Array, as_rows, working_dtype
-from hybridpca.core.sample import Sample, draw, pool
+from hybridpca.core.sample import PLACES_APART, Sample, Sampling
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import accumulate
 from hybridpca.core.tiling import Tile, Tiling
@@ -65,19 +65,19 @@ def fold_collection(
     task = partial(_fold_chunk, rows=array.shape[0], chunks=len(chunks), earlier=earlier_rows, budget=budget)
     level = [dask.delayed(task)(chunk, precision, (*seed, index)) for index, chunk in enumerate(chunks)]
     with _cores_shared_by_tasks(array):
-        factor, sample = dask.compute(_tree(join, level), _sample(array, chunks, spec, seed))
+        factor, sample = dask.compute(_tree(join, level), _sample(array, chunks, spec, earlier_rows))
     return factor, sample
 
 
 def summarise_collection(
-    array: Any, tiling: Tiling, spec: PCASpec, seed: Seed, earlier: Sequence[Any] | None, homes: Sequence[str]
+    array: Any, tiling: Tiling, spec: PCASpec, earlier_rows: int, earlier: Sequence[Any] | None, homes: Sequence[str]
 ) -> tuple[list[Any], int, Sample]:
     """Moments for each tile, their count, and a sample, reading each chunk once.
 
     Several tiles stay where they are made. With `homes`, they are dealt to those workers.
     """
     chunks, precision = array.to_delayed().ravel(), spec.precision
-    sample = _sample(array, chunks, spec, seed)
+    sample = _sample(array, chunks, spec, earlier_rows)
     tiles: list[Any] = []
     for index, tile in enumerate(tiling.tiles):
         total = None if earlier is None else earlier[index]
@@ -103,17 +103,19 @@ def merge_lazily(earlier: Any, moments: Moments) -> Any:
     return dask.delayed(merge)(earlier, opaque(moments)).persist()
 
 
-def _sample(array: Any, chunks: Sequence[Any], spec: PCASpec, seed: Seed) -> Any:
-    if not spec.sample_size:
+def _sample(array: Any, chunks: Sequence[Any], spec: PCASpec, earlier_rows: int) -> Any:
+    sampling, task = spec.sampling(array.shape[1]), dask.delayed(_sample_chunk)
+    if not sampling.size:
         return ()
-    salts, task = np.random.default_rng(seed).random(len(chunks)), dask.delayed(_sample_chunk)
-    level = [task(chunk, spec.sample_size, array.shape[0], salt) for chunk, salt in zip(chunks, salts, strict=True)]
-    return _tree(partial(pool, spec.sample_size), level)
+    places = earlier_rows + np.cumsum([0, *np.nan_to_num(array.chunks[0][:-1], nan=PLACES_APART)], dtype=int)
+    total = earlier_rows + array.shape[0]
+    level = [task(chunk, int(place), total, *sampling) for chunk, place in zip(chunks, places, strict=True)]
+    return _tree(partial(Sampling.pool, sampling), level)
 
 
-def _sample_chunk(chunk: Any, size: int, total: float, salt: float) -> Sample:
+def _sample_chunk(chunk: Any, place: int, total: float, *how: int) -> Sample:
     rows = as_rows(chunk)
-    return draw(rows, 0, size, np.fmax(total, rows.shape[0]), salt)
+    return Sampling(*how).draw(rows, place, np.fmax(total, rows.shape[0]))
 
 
 def _tree(combine: Callable[..., Any], level: list[Any]) -> Any:

@@ -13,14 +13,12 @@ from distributed.client import FutureCancelledError
 from distributed.comm import get_address_host
 from distributed.scheduler import KilledWorker
 
-from hybridpca.cluster.covariance import solve_tiles
+from hybridpca.cluster.covariance import on_tiles
 from hybridpca.cluster.dask_input import cluster_room
 from hybridpca.cluster.embedded import embedded_cluster
 from hybridpca.cluster.memory import machine_room
 from hybridpca.cluster.workers import ClusterSpec, Ref
 from hybridpca.core import blas_threads
-from hybridpca.core.model import Model
-from hybridpca.core.spec import PCASpec
 from hybridpca.core.tiling import Tiling
 from hybridpca.errors import ClusterError, SettingError
 
@@ -78,11 +76,13 @@ class DaskWorkers:
         self.wait(ref)
         return self._result(ref)
 
-    def solve(self, tiles: Sequence[Ref], tiling: Tiling, spec: PCASpec, previous: Model | None, worker: int) -> Model:
+    def on_covariance(
+        self, task: Callable[..., Any], tiles: Sequence[Ref], tiling: Tiling, *refs: Ref, worker: int
+    ) -> Any:
         # Several chunks are multiplied wherever their tiles are.
         place = [self.addresses[worker]] if len(tiles) == 1 else None
-        return solve_tiles(
-            tiles, tiling, spec, previous, lambda lazy: self.fetch(self.client.compute(lazy, workers=place, priority=1))
+        return on_tiles(
+            task, tiles, tiling, refs, lambda lazy: self.fetch(self.client.compute(lazy, workers=place, priority=1))
         )
 
     def close(self) -> None:

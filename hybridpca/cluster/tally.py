@@ -2,24 +2,25 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count as counter
-from typing import NamedTuple, TypeAlias
-
-import numpy as np
+from typing import Any, NamedTuple, TypeAlias
 
 from hybridpca.cluster import memory
-from hybridpca.cluster.workers import Ref, Workers
+from hybridpca.cluster.workers import Ref, Workers, on_whole
 from hybridpca.core.accuracy import first_budget
+from hybridpca.core.calibration import Calibration
 from hybridpca.core.devices import require_device
 from hybridpca.core.embedding import with_map
 from hybridpca.core.factor import Factor, condense, join
 from hybridpca.core.folding import BatchFolder, Seed, fold
+from hybridpca.core.folds import calibration_by_folds
 from hybridpca.core.model import Model
 from hybridpca.core.moments import Moments, merge, merge_onto
 from hybridpca.core.rows import Array
-from hybridpca.core.sample import Sample, draw, pool
+from hybridpca.core.sample import PLACES_APART, Sample, Sampling
 from hybridpca.core.sketch import absorb, thin
-from hybridpca.core.solve import solve_whole
+from hybridpca.core.solve import solve
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import accumulate
 from hybridpca.core.tiling import Tile
@@ -57,7 +58,8 @@ class Site:
         self.most_factor_rows = max(memory.most_factor_rows(width), self.thin_rows)
         self._serial = counter()
         self._turn = counter()
-        self.salts = np.random.default_rng(spec.seed)
+        self.sampling = spec.sampling(width)
+        self.first_places = counter(0, PLACES_APART)
         if spec.device != "cpu":
             for worker in range(len(workers.hosts)):
                 workers.wait(workers.submit(require_device, spec.device, worker=worker))
@@ -91,22 +93,32 @@ class Site:
         few = not dense and sum(tally.factor_rows for tally in tallies) < self.thin_rows
         return [tally.as_factor() if few else tally.as_moments() for tally in tallies]
 
-    def solve(self, summary: Placed, previous: Model | None, samples: Sequence[Ref]) -> Model:
+    def solve(
+        self, summary: Placed, previous: Model | None, samples: Sequence[Ref], strays: Array | float = 0
+    ) -> Model:
+        """The model, with limits that are not yet calibrated."""
         # Rows are dealt evenly, so solves take turns too.
         workers, worker = self.workers, next(self._turn) % len(self.workers.hosts)
-        model = self._solve_pca(summary, previous, worker)
+        model: Model = self._on_covariance(
+            partial(solve, spec=self.spec, previous=previous, strays=strays), summary, worker
+        )
         if self.spec.method == "tsne":
             pca, before = workers.put(model, worker), previous and workers.put(previous, worker)
             model = workers.fetch(workers.submit(with_map, pca, self.spec, before, *samples, worker=worker))
         return model
 
-    def _solve_pca(self, summary: Placed, previous: Model | None, worker: int) -> Model:
-        if not summary.thin:
-            return self.workers.solve(summary.parts, self.tiling, self.spec, previous, worker)
-        start = self.workers.put(previous, summary.worker) if previous else None
-        task = self.workers.submit(solve_whole, summary.parts[0], self.spec, start, worker=summary.worker)
-        model: Model = self.workers.fetch(task)
-        return model
+    def folds(self, summary: Placed, model: Model, samples: Sequence[Ref], weight: float = 1) -> Calibration:
+        """From the sampled rows of a summary, in which each row has `weight`."""
+        task = partial(calibration_by_folds, spec=self.spec, weight=weight)
+        refs = self.workers.put(model, summary.worker), *samples
+        calibration: Calibration = self._on_covariance(task, summary, summary.worker, *refs)
+        return calibration
+
+    def _on_covariance(self, task: Callable[..., Any], summary: Placed, worker: int, *refs: Ref) -> Any:
+        workers, home = self.workers, summary.worker
+        if summary.thin:
+            return workers.fetch(workers.submit(on_whole, workers.put(task, home), *summary.parts, *refs, worker=home))
+        return workers.on_covariance(task, summary.parts, self.tiling, *refs, worker=worker)
 
 
 class Tally:
@@ -116,7 +128,7 @@ class Tally:
     the rows of a sketch, go into one factor in the order of their blocks, whatever the number of workers.
     """
 
-    def __init__(self, site: Site, expected_rows: float = 0) -> None:
+    def __init__(self, site: Site, expected_rows: float = 0, sample_share: float = 1) -> None:
         self._site = site
         self._expected_rows = expected_rows
         self._moments: dict[int, Placed] = {}
@@ -125,7 +137,9 @@ class Tally:
         self._samples: dict[int, Ref] = {}
         self._here = BatchFolder(site.spec.precision, site.seed)
         self._sample_here: Sample = ()
-        self._salt = site.salts.random()
+        size, run_rows = site.sampling
+        self._sampling = Sampling(min(size, max(int(size * sample_share), 2 * run_rows)), run_rows)
+        self._first_place, self._seen = next(site.first_places), 0
         self.count = 0
 
     @property
@@ -150,28 +164,33 @@ class Tally:
         budget = self._site.budget
         return budget if budget and budget <= self._site.most_factor_rows else None
 
+    def mark_seen(self) -> int | None:
+        """A model is to see all the rows. Returns the place of the first that none has seen before, if any."""
+        seen, self._seen = self._seen, self.count
+        return self._first_place + seen if seen < self.count else None
+
     def add(self, worker: int, block: Ref, selection: Selection, count: int) -> list[Ref]:
         """Add `count` selected rows of a block that `worker` holds. Returns the tasks."""
         site, submit = self._site, self._site.workers.submit
-        first_place, self.count = self.count, self.count + count
+        place, self.count = self._first_place + self.count, self.count + count
         if self._budget is None and self._every <= 1 and self.count >= site.thin_rows:
             tasks = self._add_moments(worker, summarise_block, block, selection, site.spec.precision)
         else:
             part = submit(fold_block, block, selection, self._every, site.spec.precision, site.seed(), worker=worker)
             tasks = self._absorb(worker, part, count / max(self._every, 1))
-        if size := site.spec.sample_size:
-            arguments = self._samples.get(worker), block, selection, first_place, size, self.count, self._salt
+        if self._sampling.wants(place, count, self.count):
+            arguments = self._samples.get(worker), block, selection, place, self.count, *self._sampling
             self._samples[worker] = submit(sample_block, *arguments, worker=worker)
             tasks = [*tasks, self._samples[worker]]
         return tasks
 
     def fold_here(self, rows: Array) -> bool:
         """Add rows that are in this process, if folding them here costs less than copying them for a worker would."""
-        spec, count = self._site.spec, self.count + len(rows)
+        sampling, count = self._sampling, self.count + len(rows)
         if not self._here.add(rows, self._every):
             return False
-        if size := spec.sample_size:
-            self._sample_here = pool(size, self._sample_here, draw(rows, self.count, size, count, self._salt))
+        if drawn := sampling.draw(rows, self._first_place + self.count, count):
+            self._sample_here = sampling.pool(self._sample_here, drawn)
         self.count = count
         return True
 
@@ -236,9 +255,10 @@ def fold_block(rows: Array, selection: Selection, every: float, precision: str, 
 
 
 def sample_block(
-    earlier: Sample | None, rows: Array, selection: Selection, first_place: int, size: int, total: int, salt: float
+    earlier: Sample | None, rows: Array, selection: Selection, place: int, total: int, *how: int
 ) -> Sample:
-    return pool(size, earlier or (), draw(rows[selection], first_place, size, total, salt))
+    sampling = Sampling(*how)
+    return sampling.pool(earlier or (), sampling.draw(rows[selection], place, total))
 
 
 def condense_onto(earlier: Moments | None, tile: Tile, factor: Factor) -> Moments:

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from hybridpca.cluster.memory import Room, machine_room
-from hybridpca.core.model import Model
-from hybridpca.core.solve import solve_whole
-from hybridpca.core.spec import PCASpec
+from hybridpca.core.solve import whole_covariance
 from hybridpca.core.tiling import Tiling
 from hybridpca.errors import SettingError, require_count
 
@@ -30,10 +28,16 @@ class Workers(Protocol):
 
     def fetch(self, ref: Ref) -> Any: ...
 
-    def solve(self, tiles: Sequence[Ref], tiling: Tiling, spec: PCASpec, previous: Model | None, worker: int) -> Model:
-        """The model of one set of moments, given tile by tile. A single tile is solved on `worker`."""
+    def on_covariance(
+        self, task: Callable[..., Any], tiles: Sequence[Ref], tiling: Tiling, *refs: Ref, worker: int
+    ) -> Any:
+        """`task` of the covariance that has these tiles, and of the `refs`. With one tile, it runs on `worker`."""
 
     def close(self) -> None: ...
+
+
+def on_whole(task: Callable[..., Any], summary: Any, *others: object) -> Any:
+    return task(whole_covariance(summary), *others)
 
 
 class LocalWorkers:
@@ -55,12 +59,16 @@ class LocalWorkers:
     def fetch(self, ref: Ref) -> Any:
         return ref
 
-    def solve(self, tiles: Sequence[Ref], tiling: Tiling, spec: PCASpec, previous: Model | None, worker: int) -> Model:
+    def on_covariance(
+        self, task: Callable[..., Any], tiles: Sequence[Ref], tiling: Tiling, *refs: Ref, worker: int
+    ) -> Any:
         if len(tiles) == 1:
-            return solve_whole(tiles[0], spec, previous)
-        from hybridpca.cluster.covariance import solve_tiles
+            return on_whole(task, tiles[0], *refs)
+        from hybridpca.cluster.covariance import on_tiles, opaque
 
-        return solve_tiles(tiles, tiling, spec, previous, lambda lazy: lazy.compute(scheduler="synchronous"))
+        return on_tiles(
+            task, tiles, tiling, list(map(opaque, refs)), lambda lazy: lazy.compute(scheduler="synchronous")
+        )
 
     def close(self) -> None:
         pass

@@ -26,6 +26,11 @@ class Problem(NamedTuple):
     sum_of_squares: float
     from_features: Callable[[Array], Array] = _same
     to_features: Callable[[Array], Array] = _same
+    # The (features, features) matrix, if `matrix` is not that.
+    covariance: Operator | None = None
+
+    def in_features(self) -> Operator:
+        return self.covariance or self.matrix
 
 
 class Covariance(Protocol):
@@ -92,7 +97,15 @@ class FactorCovariance:
             # QR also completes the basis where the rows span too few directions.
             return np.asarray(np.linalg.qr(np.vstack([columns(span).T @ vectors[:count] for span in spans]))[0])
 
-        return _dense_problem(gram, np.ones(len(gram)))._replace(from_features=from_features, to_features=to_features)
+        def multiply(block: Array) -> Array:
+            images = sum(columns(span) @ block[span] for span in spans)
+            return np.vstack([columns(span).T @ images for span in spans])
+
+        return _dense_problem(gram, np.ones(len(gram)))._replace(
+            from_features=from_features,
+            to_features=to_features,
+            covariance=Operator(len(weights), multiply, None, False),
+        )
 
 
 def _dense_problem(matrix: Array, weights: Array) -> Problem:

@@ -7,7 +7,7 @@ import scipy.linalg
 
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
-from hybridpca.core.sample import Sample, lowest
+from hybridpca.core.sample import Sample
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.tsne_map import MapModel
 
@@ -20,10 +20,10 @@ _FROM_PREVIOUS = (50, 3), (200, 1)
 
 
 def with_map(model: Model, spec: PCASpec, previous: Model | None, *samples: Sample) -> MapModel:
-    rows = lowest(spec.sample_size, sum(samples, ())).rows
-    anchors = model.transform(rows).astype(np.float64)
+    rows = spec.sampling(len(model.mean)).rows(*samples)
+    anchors = model.reduce(rows, statistics=False).components.astype(np.float64)
     if isinstance(previous, MapModel):
-        start = previous.transform(rows).astype(np.float64)
+        start = previous.reduce(rows, statistics=False).components.astype(np.float64)
         # A map of far fewer rows gives the orientation, but no layout to build on.
         schedule = _FROM_PREVIOUS if 4 * len(previous.anchors) > len(rows) else _FROM_SCRATCH
         positions = _framed(_embed(anchors, start, schedule, spec.seed))

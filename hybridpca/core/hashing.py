@@ -1,15 +1,15 @@
 """Random-projection hashing: each feature is added to one output column, with a random sign."""
 
 import math
-import sys
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 
-from hybridpca.core.model import Convergence, Limits, Model
+from hybridpca.core.model import NO_LIMIT, Convergence, Limits, Model
 from hybridpca.core.rows import Array, Names, dense, require_finite, slabs, working_dtype
+from hybridpca.core.scoring import Reduced
 from hybridpca.core.shares import in_shares
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import InputError
@@ -50,11 +50,10 @@ class HashingModel(Model):
         members[ranks, columns] = order
         return members
 
-    def _reduce(self, rows: Any, statistics: bool) -> tuple[Array, Array, Array]:
+    def reduce(self, rows: Any, statistics: bool) -> Reduced:
         hashed = np.empty((rows.shape[0], self.n_outputs), working_dtype(rows.dtype))
         in_shares(len(hashed), self.n_features, partial(self._fill, rows, hashed))
-        spe, t2 = np.full((2, len(hashed)), np.nan)
-        return hashed, spe, t2
+        return Reduced(hashed, *np.full((3, len(hashed)), np.nan))
 
     @np.errstate(all="ignore")
     def _fill(self, rows: Any, hashed: Array, share: slice) -> None:
@@ -87,7 +86,7 @@ def hashing_model(spec: PCASpec, width: int, names: Names | None) -> HashingMode
         explained_variance=np.empty(0),
         total_variance=0.0,
         n_samples=0,
-        limits=Limits(sys.float_info.max, sys.float_info.max),
+        limits=Limits(NO_LIMIT, NO_LIMIT),
         convergence=Convergence("none", 0, 0.0),
         feature_names=names,
     )

@@ -1,15 +1,20 @@
-"""Control limits for T2 and SPE, as derived for Gaussian rows."""
+"""Control limits from a model's eigenvalues alone, and the weights of the distance."""
 
-import sys
+import math
 from typing import NamedTuple
 
-from scipy.special import chdtri, fdtri
+import numpy as np
+from scipy.special import chdtri, fdtri, ndtri
 
-from hybridpca.core.model import Limits
+from hybridpca.core.covariance import Covariance
+from hybridpca.core.model import ABSENT, NO_LIMIT, Limits
+from hybridpca.core.moments import Marginals
 from hybridpca.core.rows import Array
 
-# Half for each statistic.
-FALSE_ALARM_RATE = 0.01
+# Added to each direction's variance, in standardised units. It is above what float32 products can resolve.
+_RIDGE = 1e-5
+# A constant feature counts as having this deviation, relative to its value.
+_CONSTANT_DEVIATION = 1e-3
 
 
 class Residual(NamedTuple):
@@ -30,12 +35,54 @@ class Residual(NamedTuple):
         return cls(left * total, max(min(typical, shares[-1], left), left / (width - len(shares))) * total)
 
 
-def gaussian_limits(variances: Array, n_rows: int, residual: Residual, rounding: float) -> Limits:
-    """Hotelling's F limit for T2 and Box's scaled chi-squared limit for SPE. An SPE up to `rounding` is noise."""
-    rank, tail = int((variances > 0).sum()), FALSE_ALARM_RATE / 2
-    t2 = sys.float_info.max
-    if 0 < rank < n_rows:
-        factor = rank * (n_rows**2 - 1) / (n_rows * (n_rows - rank))
-        t2 = factor * fdtri(rank, n_rows - rank, 1 - tail)
-    spe = residual.typical * chdtri(residual.variance / residual.typical, tail) if residual.typical else 0.0
-    return Limits(t2=float(t2), spe=float(max(spe, rounding)))
+def hotelling_limit(rank: int, n_rows: int, rate: float) -> float:
+    if not 0 < rank < n_rows:
+        return NO_LIMIT
+    return float(rank * (n_rows**2 - 1) / (n_rows * (n_rows - rank)) * fdtri(rank, n_rows - rank, 1 - rate))
+
+
+def textbook_limits(variances: Array, n_rows: int, residual: Residual, others: Array | None, rate: float) -> Limits:
+    """Hotelling's F limit for T2, and for SPE Jackson and Mudholkar's, each at `rate`.
+
+    The latter takes `others`, the eigenvalues outside the components. Without them, Box's limit stands in.
+    """
+    t2 = hotelling_limit(int((variances > 0).sum()), n_rows, rate)
+    if not residual.typical:
+        return Limits(t2, 0.0)
+    spe = residual.typical * chdtri(residual.variance / residual.typical, rate)
+    if others is not None and others.sum() > 0:
+        second, third = (((others / others.sum()) ** power).sum() for power in (2, 3))
+        skew = 1 - 2 * third / (3 * second**2)
+        # The formula fails where a few eigenvalues far outweigh many.
+        if skew > 0:
+            spread = -ndtri(rate) * skew * math.sqrt(2 * second) + second * skew * (skew - 1)
+            spe = residual.variance * (1 + spread) ** (1 / skew)
+    return Limits(t2, float(spe))
+
+
+def correlation(covariance: Covariance) -> tuple[Array, Array]:
+    """What the distance divides each feature by, and the covariance matrix in those units."""
+    divisors, varies = _units(covariance.marginals), covariance.marginals.varies
+    return divisors, covariance.weighted(varies / divisors, 1).in_features().multiply(np.eye(len(divisors)))
+
+
+def constants(marginals: Marginals, rate: float) -> Array:
+    """The constant features, and how far each may move. SPE alone would miss that among many features.
+
+    Each has about a 1 in `n_rows` chance of moving in a normal row, so if they are many, none is watched.
+    """
+    places = np.flatnonzero(~marginals.varies)
+    watched = 0 < len(places) <= max(1, rate * marginals.n_rows)
+    return np.array([places, _units(marginals)[places]]) if watched else ABSENT
+
+
+def _units(marginals: Marginals) -> Array:
+    deviation, varies = np.sqrt(marginals.variance), marginals.varies
+    usual = np.median(deviation[varies]) if varies.any() else 1.0
+    return np.where(varies, deviation, _CONSTANT_DEVIATION * np.where(marginals.mean, abs(marginals.mean), usual))
+
+
+def whitener(correlation: Array) -> Array:
+    """The symmetric matrix that gives every direction unit variance, and so leaves each feature most like itself."""
+    variances, directions = np.linalg.eigh(correlation)
+    return np.asarray(directions / np.sqrt(np.maximum(variances, 0) + _RIDGE) @ directions.T)

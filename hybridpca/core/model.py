@@ -1,28 +1,39 @@
 """A fitted model: what snapshots store and consumers apply."""
 
 import math
+import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hybridpca.core.rows import Array, Names, as_rows, by_name, dense, working_dtype
-from hybridpca.core.scoring import Projector, Scores
-from hybridpca.errors import SettingError
+from hybridpca.core.contributions import contributions, moved_constants, top_features
+from hybridpca.core.lags import lagged, last_rows
+from hybridpca.core.rows import Array, Names, as_rows, by_name, dense, require_finite, working_dtype
+from hybridpca.core.scoring import Projector, Reduced, Scores
+from hybridpca.errors import InputError, SettingError
 
 # A time for windows by time, a row number for windows by count.
 Bound: TypeAlias = np.datetime64 | int | None
+
+NO_LIMIT = sys.float_info.max
+# In place of a matrix that a model does not have.
+ABSENT = np.empty((0, 0))
 
 # The squares of values in this range, and of a million times more or less, fit float32.
 _FLOAT32_SAFE = (1e-12, 1e12)
 
 
 class Limits(NamedTuple):
-    """A row alarms if either statistic is above its limit."""
+    """A row alarms if its distance is above the limit or, for a model without one, if its T2 or its SPE is."""
 
     t2: float
     spe: float
+    distance: float = NO_LIMIT
+
+    def in_force(self, weighs_residual: bool) -> tuple[float, ...]:
+        return (self.distance,) if weighs_residual else (self.t2, self.spe)
 
 
 class Convergence(NamedTuple):
@@ -40,6 +51,12 @@ class Model:
         scale: (features,) divisors; ones unless the model standardises.
         components: (components, features), orthonormal, in scaled units.
         explained_variance: (components,), largest first. Zero where there is only rounding noise.
+        whitener: (features, features); a centred row times this has the squared norm `distance`. It may be empty.
+        constants: (2, some features), those that were constant and how far each may move. It may be empty.
+        rotation: (components, components), which aligns the output with the previous model's. It may be empty.
+        lags: how many earlier rows stand beside each row. The arrays then have `lags + 1` times the features.
+        drift: the largest angle between the components' subspace and the previous model's, in degrees.
+        spe_noise: the SPE that rounding alone can make.
         accuracy: for a sketch, the estimated share that it captures of what the exact components would.
         version: its number in a store or a stream; 0 if it has none.
         window_start, window_end: the half-open window that it was fitted on; None for a batch fit.
@@ -47,7 +64,15 @@ class Model:
     """
 
     method: ClassVar[str] = "pca"
-    array_names: ClassVar[tuple[str, ...]] = ("mean", "scale", "components", "explained_variance")
+    array_names: ClassVar[tuple[str, ...]] = (
+        "mean",
+        "scale",
+        "components",
+        "explained_variance",
+        "whitener",
+        "constants",
+        "rotation",
+    )
 
     mean: Array
     scale: Array
@@ -57,6 +82,14 @@ class Model:
     n_samples: int
     limits: Limits
     convergence: Convergence
+    limit_rule: str = "textbook"
+    false_alarm_rate: float = 0.005
+    spe_noise: float = 0.0
+    whitener: Array = field(default_factory=lambda: ABSENT)
+    constants: Array = field(default_factory=lambda: ABSENT)
+    rotation: Array = field(default_factory=lambda: ABSENT)
+    lags: int = 0
+    drift: float | None = None
     accuracy: float = 1.0
     whiten: bool = False
     feature_names: Names | None = None
@@ -87,7 +120,7 @@ class Model:
 
     @property
     def n_features(self) -> int:
-        return len(self.mean)
+        return len(self.mean) // (self.lags + 1)
 
     @property
     def n_components(self) -> int:
@@ -99,37 +132,79 @@ class Model:
         return self.n_components
 
     @property
+    def weighs_residual(self) -> bool:
+        """Whether alarms go by the distance, in which each direction counts by the inverse of its variance."""
+        return self.whitener.size > 0
+
+    @property
+    def residual_variance(self) -> float:
+        return max(self.total_variance - float(self.explained_variance.sum()), 0)
+
+    @property
     def explained_variance_ratio(self) -> Array:
         total = max(self.total_variance, float(self.explained_variance.sum()))
         ratios = self.explained_variance / (total or 1)
         # Rounding must not carry the sum past 1.
         return ratios if ratios.sum() <= 1 else ratios * (1 - 8 * np.finfo(float).eps)
 
-    def transform(self, X: Any) -> Array:
-        """(rows, features) to (rows, components), or one row to one. Data frames are matched by name."""
-        return self._apply(X, statistics=False)[0]
+    def transform(self, X: Any, before: Any = None) -> Array:
+        """(rows, features) to (rows, components), or one row to one. Data frames are matched by name.
 
-    def score(self, X: Any) -> Scores:
-        """Components, SPE, T2 and alarm of each row of `X` (rows, features), or of one row."""
-        components, spe, t2 = self._apply(X, statistics=True)
-        return Scores(components, spe, t2, (spe > self.limits.spe) | (t2 > self.limits.t2))
+        With lags, the rows must be in order, and `before` has those that came before them.
+        """
+        rows, single, _ = self._prepared(X, before)
+        components = self.reduce(rows, statistics=False).components
+        return np.asarray(components[0]) if single else components
+
+    def score(self, X: Any, before: Any = None) -> Scores:
+        """Components, statistics and alarm of each row of `X` (rows, features), or of one row."""
+        rows, single, unready = self._prepared(X, before)
+        scores = self.score_rows(rows, unready)
+        return Scores(*(column[0] for column in vars(scores).values())) if single else scores
+
+    def contributions(self, X: Any, before: Any = None) -> Array:
+        """(rows, features): each feature's share of each row's score."""
+        self._require("has no scores to share out", self.method != "hashing")
+        rows, single, _ = self._prepared(X, before)
+        require_finite(dense(rows))
+        shares = contributions(self, rows)
+        return np.asarray(shares[0]) if single else shares
+
+    @np.errstate(all="ignore")
+    def score_rows(self, rows: Any, unready: int = 0) -> Scores:
+        """For checked rows that have their lags beside them. The first `unready` lack some, and cannot alarm."""
+        components, spe, t2, distance = self.reduce(rows, statistics=True)
+        limits = self.limits
+        score = distance / limits.distance if self.weighs_residual else np.fmax(t2 / limits.t2, spe / limits.spe)
+        if self.constants.size:
+            score = np.fmax(score, np.square(moved_constants(self, rows)[1]).sum(axis=1))
+        # A limit can be 0, if nothing varied.
+        alarm = np.minimum(score, NO_LIMIT, out=score) > 1
+        alarm[:unready] = False
+        return Scores(components, spe, t2, alarm, score, top_features(self, rows, alarm))
+
+    def statistics(self, scores: Scores) -> Array:
+        """(rows, statistics): the ones that have limits in force."""
+        columns = [scores.score * self.limits.distance] if self.weighs_residual else [scores.t2, scores.spe]
+        return np.column_stack(columns)
 
     def inverse_transform(self, Z: Any) -> Array:
         """(rows, components) back to (rows, features), in the original units."""
-        if self.method != "pca":
-            raise SettingError(f"The output of method {self.method!r} cannot be turned back into rows. Use PCA.")
+        self._require("cannot be turned back into rows", self.method == "pca")
         single = np.ndim(Z) == 1
         reduced = dense(as_rows(np.asarray(Z)[None] if single else Z, self.n_components))
         basis = self.components * self.scale
         if self.whiten:
             basis *= np.sqrt(self.explained_variance)[:, None]
-        rows: Array = reduced @ basis.astype(working_dtype(reduced.dtype))
-        rows += self.mean
+        if self.rotation.size:
+            basis = self.rotation.T @ basis
+        rows: Array = reduced @ basis[:, : self.n_features].astype(working_dtype(reduced.dtype))
+        rows += self.mean[: self.n_features]
         return rows[0] if single else rows
 
     @cached_property
     def _fits_float32(self) -> bool:
-        sizes = np.append(self.scale, np.sqrt(self.total_variance) or 1)
+        sizes = np.append(self.scale, [np.sqrt(self.total_variance) or 1, *(1 / self.whitener.diagonal())])
         return bool(_FLOAT32_SAFE[0] < sizes.min() and sizes.max() < _FLOAT32_SAFE[1])
 
     @cached_property
@@ -137,22 +212,40 @@ class Model:
         deviations = np.sqrt(self.explained_variance)
         return np.asarray(np.divide(1, deviations, out=np.zeros_like(deviations), where=deviations > 0))
 
-    def _apply(self, X: Any, statistics: bool) -> tuple[Array, Array, Array]:
+    @np.errstate(all="ignore")
+    def reduce(self, rows: Any, statistics: bool) -> Reduced:
+        """For checked rows that have their lags beside them."""
+        dtype = working_dtype(rows.dtype)
+        projector = self._projector(dtype if self._fits_float32 else np.dtype(np.float64))
+        components, *others = projector.project(rows, statistics)
+        if dtype == np.float32 and not math.isfinite(sum(column.sum() for column in others if len(column))):
+            components, *others = self._projector(np.dtype(np.float64)).project(rows, statistics)
+        if self.whiten:
+            components *= self._whitening
+        if self.rotation.size:
+            components = components @ self.rotation
+        return Reduced(components.astype(dtype, copy=False), *others)
+
+    def _require(self, lack: str, able: bool) -> None:
+        if not able:
+            raise SettingError(f"The output of method {self.method!r} {lack}. Use PCA.")
+
+    def _prepared(self, X: Any, before: Any) -> tuple[Any, bool, int]:
+        """Checked rows with their lags, whether `X` is a single row, and how many rows lack some lags."""
         single = np.ndim(X) == 1
         rows = as_rows(self._one_row(X) if single else by_name(X, self.feature_names), self.n_features)
-        components, spe, t2 = self._reduce(rows, statistics)
-        return (components[0], spe.sum(), t2.sum()) if single else (components, spe, t2)
-
-    def _reduce(self, rows: Any, statistics: bool) -> tuple[Array, Array, Array]:
-        dtype = working_dtype(rows.dtype)
-        with np.errstate(all="ignore"):
-            projector = self._projector(dtype if self._fits_float32 else np.dtype(np.float64))
-            components, spe, t2 = projector.project(rows, statistics)
-            if dtype == np.float32 and not math.isfinite(spe.sum() + t2.sum()):
-                components, spe, t2 = self._projector(np.dtype(np.float64)).project(rows, statistics)
-            if self.whiten:
-                components *= self._whitening
-            return components.astype(dtype, copy=False), spe, t2
+        if not self.lags:
+            return rows, single, 0
+        require_finite(dense(rows))
+        if before is not None:
+            before = last_rows(as_rows(by_name(before, self.feature_names), self.n_features), None, self.lags)
+        unready = self.lags - (0 if before is None else len(before))
+        if 0 < rows.shape[0] <= unready:
+            raise InputError(
+                f"The model has {self.lags} lags, so a row needs the {self.lags} before it. Give more rows in order, "
+                "or the earlier ones as `before`."
+            )
+        return lagged(rows, before, self.lags), single, unready
 
     def _one_row(self, row: Any) -> Any:
         # A pandas Series carries its feature names in its index.
@@ -160,5 +253,5 @@ class Model:
 
     def _projector(self, dtype: np.dtype[Any]) -> Projector:
         if dtype not in self._projectors:
-            self._projectors[dtype] = Projector(self.mean, self.scale, self.components, self.explained_variance, dtype)
+            self._projectors[dtype] = Projector(self, dtype)
         return self._projectors[dtype]

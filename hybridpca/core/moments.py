@@ -30,6 +30,11 @@ class Marginals(NamedTuple):
         return _degrees(self.n_rows)
 
     @property
+    def varies(self) -> Array:
+        """False for a feature that only rounding moves."""
+        return np.asarray(np.sqrt(self.variance) > 2 * np.finfo(float).eps * np.abs(self.mean))
+
+    @property
     def noise(self) -> float:
         """One over the number of Gaussian rows whose covariance would be as uncertain as this; 0 if it is exact."""
         if not self.collisions.any():

@@ -3,12 +3,15 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from hybridpca.core.rows import Array, dense, require_finite, scratch_like, slabs
 from hybridpca.core.shares import in_shares
+
+if TYPE_CHECKING:
+    from hybridpca.core.model import Model
 
 _CACHED_VALUES = 1 << 17
 # From 501 rows up, NumPy frees the GIL while it takes their norms.
@@ -27,13 +30,25 @@ class Scores:
     components: Array  # (rows, components), as from `Model.transform`
     spe: Array  # squared norm of the residual, in scaled units
     t2: Array  # Hotelling's statistic
-    alarm: Array  # whether either is over its limit
+    alarm: Array
+    score: Array  # how many times its limit the row is; above 1 is an alarm
+    top_features: Array  # for an alarm, a tuple of the names with the largest shares of the score
+
+
+class Reduced(NamedTuple):
+    """Statistics that were not asked for, or that the model lacks, are empty."""
+
+    components: Array
+    spe: Array
+    t2: Array
+    distance: Array
 
 
 class Projector:
     """A model's arrays, made ready for rows of one type."""
 
-    def __init__(self, mean: Array, scale: Array, components: Array, variances: Array, dtype: np.dtype[Any]):
+    def __init__(self, model: "Model", dtype: np.dtype[Any]):
+        mean, scale, components, variances = model.mean, model.scale, model.components, model.explained_variance
         self._dtype = dtype
         self._origin = mean.astype(dtype)
         self._weights = None if (scale == 1).all() else (1 / scale).astype(dtype)
@@ -49,19 +64,23 @@ class Projector:
         # Movement along a component without variance counts as residual, or nothing would notice it.
         self._rank = np.count_nonzero(variances)
         self._sums = np.array([np.ones(self._rank), 1 / variances[: self._rank]])
+        self._whitener = (scale[:, None] * model.whitener).astype(dtype) if model.weighs_residual else None
 
-    def project(self, rows: Any, statistics: bool) -> tuple[Array, Array, Array]:
-        """Unwhitened components (rows, components), SPE and T2 (rows,); the last two only with `statistics`."""
+    def project(self, rows: Any, statistics: bool) -> Reduced:
+        """The components are unwhitened and unaligned."""
         count, width = rows.shape
         if count <= _FEW_ROWS:
             centred = self._centred(rows, None)
-            return self._finish(rows, 0, centred @ self._basis, np.vecdot(centred, centred) if statistics else None)
-        projected, (spe, t2) = np.empty((count, self._count), self._dtype), np.empty((2, count if statistics else 0))
-        in_shares(count, width, partial(self._fill, rows, projected, spe, t2))
-        return projected, spe, t2
+            norms, distance = (np.vecdot(centred, centred), self._distance(centred)) if statistics else (None, _NONE)
+            return Reduced(*self._finish(rows, 0, centred @ self._basis, norms), distance)
+        spe, t2 = np.empty((2, count if statistics else 0))
+        distance = _NONE if self._whitener is None else np.empty_like(spe)
+        reduced = Reduced(np.empty((count, self._count), self._dtype), spe, t2, distance)
+        in_shares(count, width, partial(self._fill, rows, *reduced))
+        return reduced
 
     @np.errstate(all="ignore")
-    def _fill(self, rows: Any, projected: Array, spe: Array, t2: Array, share: slice) -> None:
+    def _fill(self, rows: Any, projected: Array, spe: Array, t2: Array, distance: Array, share: slice) -> None:
         size = max(_LEAST_SLAB_ROWS, _CACHED_VALUES // rows.shape[1])
         scratch = scratch_like(rows, (min(size, share.stop - share.start), rows.shape[1]), self._dtype)
         # Several slabs are finished together, since each small step has to wait for the GIL.
@@ -76,8 +95,15 @@ class Projector:
                 centred = self._centred(block[slab], scratch[: len(product[slab])])
                 np.matmul(centred, self._basis, out=product[slab])
                 if norms is not None:
-                    norms[slab] = _squared_norms(centred)
+                    norms[slab], distance[span][slab] = _squared_norms(centred), self._distance(centred)
             projected[span], spe[span], t2[span] = self._finish(block, start, product, norms)
+
+    def _distance(self, centred: Array) -> Array:
+        if self._whitener is None:
+            return _NONE
+        whitened = centred @ self._whitener
+        whitened -= self._tail @ self._whitener
+        return _squared_norms(whitened).astype(np.float64)
 
     def _centred(self, rows: Any, out: Array | None) -> Array:
         centred: Array = np.subtract(dense(rows), self._origin, out=out)

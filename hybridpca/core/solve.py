@@ -4,32 +4,43 @@ import logging
 
 import numpy as np
 
-from hybridpca.core import dimensions
+from hybridpca.core import continuity, dimensions
 from hybridpca.core.accuracy import estimated_accuracy
+from hybridpca.core.calibration import FEWEST_ROWS
 from hybridpca.core.covariance import Covariance, DenseCovariance, FactorCovariance, Problem
 from hybridpca.core.eigensolver import Eigenpairs, leading_eigenpairs, prefers_lapack
 from hybridpca.core.factor import Factor
-from hybridpca.core.limits import Residual, gaussian_limits
-from hybridpca.core.model import Convergence, Model
+from hybridpca.core.limits import Residual, constants, correlation, hotelling_limit, textbook_limits, whitener
+from hybridpca.core.model import ABSENT, NO_LIMIT, Convergence, Limits, Model
 from hybridpca.core.moments import Marginals, Moments
 from hybridpca.core.rows import Array
-from hybridpca.core.spec import PCASpec
+from hybridpca.core.spec import WEIGHED_WIDTH, PCASpec
 
 log = logging.getLogger(__name__)
 
 _EPSILON = float(np.finfo(np.float64).eps)
 _FIRST_GUESS = 16
+_MEAN_ERRORS = 3
+# Up to this width, all the eigenvalues are found for the textbook limit.
+_MOST_SPECTRUM_WIDTH = 1024
+
+
+def whole_covariance(summary: Moments | Factor) -> Covariance:
+    """That of a summary that is all in this process."""
+    if isinstance(summary, Factor):
+        return FactorCovariance(summary)
+    return DenseCovariance(summary.marginals(), summary.matrix())
 
 
 def solve_whole(summary: Moments | Factor, spec: PCASpec, previous: Model | None = None) -> Model:
-    """The model of a summary that is all in this process."""
-    if isinstance(summary, Factor):
-        return solve(FactorCovariance(summary), spec, previous)
-    return solve(DenseCovariance(summary.marginals(), summary.matrix()), spec, previous)
+    return solve(whole_covariance(summary), spec, previous)
 
 
-def solve(covariance: Covariance, spec: PCASpec, previous: Model | None = None) -> Model:
-    """The PCA model of `covariance`. `previous` gives the warm start, the signs and the count to hold."""
+def solve(covariance: Covariance, spec: PCASpec, previous: Model | None = None, strays: Array | float = 0) -> Model:
+    """The PCA model of `covariance`. `previous` gives the warm start, the signs and the count to hold.
+
+    `strays` is a scatter matrix that counts for the weights of the distance alone.
+    """
     marginals = covariance.marginals
     width, epsilon = len(marginals.mean), marginals.epsilon
     scale, weights = _scaling(marginals, spec.standardize)
@@ -55,28 +66,55 @@ def solve(covariance: Covariance, spec: PCASpec, previous: Model | None = None) 
     variances = variances[order]
     rounding = 64 * epsilon * total * (epsilon if len(order) == width and variances.all() else 1)
     residual = Residual.beyond(variances, width, total, problem.sum_of_squares)
+    components, spe_noise = continuity.signed(vectors.T[order], previous), rounding + 16 * storage_noise.sum()
+    limits = _theoretical_limits(problem, spec, marginals.n_rows, variances, residual)
+    weighs = spec.limits == "calibrated" and width <= WEIGHED_WIDTH and marginals.n_rows >= max(2 * width, FEWEST_ROWS)
+    distance = hotelling_limit(width, marginals.n_rows, spec.false_alarm_rate) if weighs else NO_LIMIT
     return Model(
         mean=marginals.mean,
         scale=scale,
-        components=_signed(vectors.T[order], previous),
+        components=components,
         explained_variance=variances,
         total_variance=total,
         n_samples=marginals.n_rows,
         whiten=bool(spec.whiten),
-        limits=gaussian_limits(variances, marginals.n_rows, residual, rounding + 16 * storage_noise.sum()),
+        lags=int(spec.lags),
+        limits=Limits(limits.t2, max(limits.spe, float(spe_noise)), distance),
+        limit_rule=spec.limits,
+        false_alarm_rate=float(spec.false_alarm_rate),
+        spe_noise=float(spe_noise),
+        whitener=_whitener(covariance, strays) if weighs else ABSENT,
+        constants=constants(marginals, spec.false_alarm_rate) if spec.limits == "calibrated" and not weighs else ABSENT,
+        drift=None if previous is None else continuity.drift(components, variances, previous),
+        rotation=continuity.alignment(components, previous) if spec.align and previous is not None else ABSENT,
         convergence=Convergence(pairs.method, pairs.iterations, pairs.residual),
         accuracy=estimated_accuracy(variances, *residual, marginals.noise),
     )
 
 
+def _theoretical_limits(problem: Problem, spec: PCASpec, n_rows: int, variances: Array, residual: Residual) -> Limits:
+    if spec.limits == "mean-error":
+        return Limits(NO_LIMIT, float(_MEAN_ERRORS * residual.variance * (n_rows - 1) / n_rows))
+    if spec.limits == "calibrated":
+        return textbook_limits(variances, n_rows, residual, None, spec.false_alarm_rate / 2)
+    matrix, others = problem.matrix, None
+    if matrix.width <= _MOST_SPECTRUM_WIDTH and matrix.gather is not None:
+        others = np.maximum(np.linalg.eigvalsh(matrix.gather())[::-1][np.count_nonzero(variances) :], 0)
+    return textbook_limits(variances, n_rows, residual, others, spec.false_alarm_rate)
+
+
+def _whitener(covariance: Covariance, strays: Array | float) -> Array:
+    divisors, matrix = correlation(covariance)
+    matrix += strays / np.outer(divisors, divisors) / covariance.marginals.degrees
+    return np.asarray(whitener(matrix) / divisors[:, None])
+
+
 def _scaling(marginals: Marginals, standardize: bool) -> tuple[Array, Array]:
     """Each feature's divisor, and its weight in the covariance: none if only rounding moves it."""
-    deviation = np.sqrt(marginals.variance)
     if not standardize:
-        return np.ones_like(deviation), np.ones_like(deviation)
-    varies = deviation > 2 * _EPSILON * np.abs(marginals.mean)
-    scale = np.where(varies, deviation, 1.0)
-    return scale, varies / scale
+        return np.ones_like(marginals.mean), np.ones_like(marginals.mean)
+    scale = np.where(marginals.varies, np.sqrt(marginals.variance), 1.0)
+    return scale, marginals.varies / scale
 
 
 def _leading(
@@ -116,16 +154,3 @@ def _without_noise(
     noise = (8 * epsilon * root_width * spread + storage_noise) @ vectors**2
     noise = np.minimum(noise + 8 * _EPSILON * root_width * largest, tolerance * largest / 2)
     return np.where(values > noise, values, 0.0)
-
-
-def _signed(components: Array, previous: Model | None) -> Array:
-    """Each component points as its predecessor did, or else has its largest loading positive."""
-    sizes = np.abs(components)
-    # The first of the loadings that tie for largest: standardised pairs always tie, and rounding must not choose.
-    largest = (sizes >= sizes.max(axis=1, keepdims=True) * (1 - 1e-4)).argmax(axis=1)
-    signs = np.sign(components[np.arange(len(components)), largest])
-    if previous is not None:
-        shared = min(len(components), previous.n_components)
-        overlap = np.einsum("ij,ij->i", components[:shared], previous.components[:shared])
-        signs[:shared] = np.where(np.abs(overlap) > 1e-6, np.sign(overlap), signs[:shared])
-    return np.asarray(components * signs[:, None])

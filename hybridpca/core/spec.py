@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 
 from hybridpca.core.devices import DEVICES
+from hybridpca.core.sample import Sampling
 from hybridpca.core.tiling import Tiling
 from hybridpca.errors import SettingError, require_choice, require_count, require_extra
 
@@ -11,7 +12,16 @@ METHODS = ("pca", "hashing", "tsne")
 SOLVERS = ("exact", "sketch")
 PRECISIONS = ("auto", "float32")
 
+LIMIT_RULES = ("calibrated", "textbook", "mean-error")
+MOST_LAGS = 1000
+# Up to this width, weighting every direction by its variance costs little.
+WEIGHED_WIDTH = 256
+
 _MAP_ROWS = 2000
+# Rows to calibrate on. A stream needs fewer at a time, since it pools the scores of several windows.
+_NARROW_ROWS, _WIDE_ROWS, _STREAM_SHARE, _MOST_SAMPLED_VALUES = 20_000, 2000, 0.1, 1 << 23
+# A sampled row's neighbours are held out with it, since in a slow process they would give it away.
+_RUN_ROWS = 50
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,10 @@ class PCASpec:
     accuracy: float = 0.99
     method: str = "pca"
     device: str = "cpu"
+    limits: str = "calibrated"
+    false_alarm_rate: float = 0.01
+    lags: int = 0
+    align: bool = False
 
     def __post_init__(self) -> None:
         wanted = self.n_components
@@ -45,7 +59,7 @@ class PCASpec:
             raise SettingError(f"accuracy is {self.accuracy!r}, but must be from 0.5 to below 1, such as 0.99.")
         require_choice("precision", self.precision, PRECISIONS)
         require_count("random_state", self.seed, least=0)
-        for name in ("standardize", "whiten"):
+        for name in ("standardize", "whiten", "align"):
             if getattr(self, name) not in (True, False):
                 raise SettingError(f"{name} is {getattr(self, name)!r}, but must be True or False.")
         for name in ("chunk_size", "max_components"):
@@ -53,6 +67,16 @@ class PCASpec:
                 require_count(name, getattr(self, name))
         if self.max_components is not None and self.variance_target is None:
             raise SettingError("max_components only limits a variance target, such as 0.95. Leave it out.")
+        require_choice("limits", self.limits, LIMIT_RULES)
+        if not isinstance(self.false_alarm_rate, Real) or not 1e-9 <= self.false_alarm_rate <= 0.1:
+            raise SettingError(
+                f"false_alarm_rate is {self.false_alarm_rate!r}, but must be from 1e-9 to 0.1. For 1%, give 0.01."
+            )
+        require_count("lags", self.lags, least=0)
+        if self.lags > MOST_LAGS:
+            raise SettingError(
+                f"lags is {self.lags}, but the limit is {MOST_LAGS:,}. Two or three serve most processes."
+            )
         require_choice("device", self.device, DEVICES)
         if self.device == "cuda" and self.chunk_size is not None:
             raise SettingError("chunk_size was given, but a GPU holds the covariance whole. Leave it out.")
@@ -65,17 +89,24 @@ class PCASpec:
                     f"The number of components is {wanted!r}, but hashing needs a count. Give one, such as 128."
                 )
             others = {"solver": self.solver != "exact", "device": self.device != "cpu"}
-            self.refuse_learning(standardize=self.standardize, whiten=self.whiten, **others)
+            self.refuse_learning(standardize=self.standardize, whiten=self.whiten, lags=self.lags, **others)
 
     @staticmethod
     def refuse_learning(**given: object) -> None:
         for name in filter(given.get, given):
             raise SettingError(f"{name} was given, but hashing learns nothing from the rows. Leave it out, or use PCA.")
 
-    @property
-    def sample_size(self) -> int:
-        """How many rows a model needs to see whole, beside the moments."""
-        return _MAP_ROWS if self.method == "tsne" else 0
+    def sampling(self, width: int) -> Sampling:
+        """Which rows a model needs to see whole, beside the moments."""
+        if self.method == "tsne":
+            return Sampling(_MAP_ROWS, 1)
+        size = _NARROW_ROWS if width <= WEIGHED_WIDTH else _WIDE_ROWS
+        size = max(int(size * _STREAM_SHARE), _WIDE_ROWS // 2) if self.steady else size
+        size = min(size, max(_MOST_SAMPLED_VALUES // width, 2 * _RUN_ROWS))
+        return Sampling(size if self.limits == "calibrated" else 0, _RUN_ROWS)
+
+    def lagged_width(self, features: int) -> int:
+        return features * (self.lags + 1)
 
     @property
     def variance_target(self) -> float | None:

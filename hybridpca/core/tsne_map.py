@@ -8,6 +8,7 @@ import numpy as np
 
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array, slabs
+from hybridpca.core.scoring import Reduced
 from hybridpca.core.shares import in_shares
 
 _NEIGHBOURS = 10
@@ -41,11 +42,11 @@ class MapModel(Model):
         """A row and a 1 times this are its squared distances to the anchors, less its own squared norm."""
         return np.vstack([-2 * self.anchors.T, np.vecdot(self.anchors, self.anchors)])
 
-    def _reduce(self, rows: Any, statistics: bool) -> tuple[Array, Array, Array]:
-        reduced, spe, t2 = super()._reduce(rows, statistics)
+    def reduce(self, rows: Any, statistics: bool) -> Reduced:
+        reduced, *others = super().reduce(rows, statistics)
         placed = np.empty((len(reduced), 2), reduced.dtype)
         in_shares(len(reduced), len(self.anchors), partial(self._place, reduced, placed))
-        return placed, spe, t2
+        return Reduced(placed, *others)
 
     def _place(self, reduced: Array, placed: Array, share: slice) -> None:
         reduced, placed = reduced[share], placed[share]

@@ -20,6 +20,7 @@ from hybridpca.errors import SnapshotError
 FORMAT_VERSION = 2
 _KINDS = {kind.method: kind for kind in (Model, HashingModel, MapModel)}
 _PLAIN = ("version", "n_samples", "total_variance", "whiten", "accuracy")
+_SINCE_FORMAT_2 = ("limit_rule", "false_alarm_rate", "spe_noise", "lags", "drift")
 _BOUNDS = ("window_start", "window_end", "refreshed_at")
 # What zipfile, NumPy and json raise on altered bytes.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError)
@@ -45,7 +46,7 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "method": model.method,
-        **{name: getattr(model, name) for name in _PLAIN},
+        **{name: getattr(model, name) for name in (*_PLAIN, *_SINCE_FORMAT_2)},
         **{name: _bound_to_json(getattr(model, name)) for name in _BOUNDS},
         "feature_names": model.feature_names,
         "limits": model.limits._asdict(),
@@ -73,9 +74,9 @@ def decode(data: bytes, label: str) -> Snapshot:
                     f"{label} has format version {metadata['format_version']}, but this release reads up to "
                     f"{FORMAT_VERSION}. Upgrade hybridpca."
                 )
-            # Format 1 holds only PCA models.
+            # Format 1 holds only PCA models, and lacks what the model has defaults for.
             kind = _KINDS[metadata.get("method", "pca")]
-            arrays = {name: archive[name] for name in kind.array_names}
+            arrays = {name: archive[name] for name in kind.array_names if name in archive}
         if metadata.pop("sha256") != _checksum(arrays, metadata):
             raise ValueError("its checksum does not match")
         return _restore(kind, arrays, metadata)
@@ -91,7 +92,7 @@ def _restore(kind: type[Model], arrays: Mapping[str, Any], metadata: Mapping[str
     model = kind(
         **arrays,
         **bounds,
-        **{name: metadata[name] for name in _PLAIN},
+        **{name: metadata[name] for name in (*_PLAIN, *_SINCE_FORMAT_2) if name in metadata},
         feature_names=None if names is None else tuple(names),
         limits=Limits(**metadata["limits"]),
         convergence=Convergence(**metadata["convergence"]),

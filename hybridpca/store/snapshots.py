@@ -7,7 +7,7 @@ from bisect import bisect_right
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,12 @@ from hybridpca.store.format import FORMAT_VERSION, Snapshot, decode, encode
 Moment: TypeAlias = str | datetime | np.datetime64
 
 _LATEST = "latest.json"
+_REBASELINE = "rebaseline.json"
+
+
+class RebaselineRequest(NamedTuple):
+    id: str
+    version: int  # the latest when it was made
 
 
 def save_model(
@@ -119,6 +125,20 @@ class Store:
             np.array_equal(getattr(stored, name), getattr(model, name)) for name in model.array_names
         )
         return stored if same else self.publish(model)
+
+    def request_rebaseline(self) -> None:
+        request = RebaselineRequest(uuid.uuid4().hex, self.read().model.version)
+        with reaching(self._url, SnapshotError):
+            self._folder.replace(_REBASELINE, json.dumps(request._asdict()).encode())
+
+    def rebaseline_request(self) -> RebaselineRequest | None:
+        """The last one that was made."""
+        with reaching(self._url, SnapshotError):
+            data = self._folder.read(_REBASELINE)
+        try:
+            return None if data is None else RebaselineRequest(**json.loads(data))
+        except (ValueError, TypeError) as error:
+            raise SnapshotError(f"{_REBASELINE} in {shown(self._url)} is damaged ({error}). Delete it.") from None
 
     def _claim(self, snapshot: Snapshot) -> bool:
         version = snapshot.model.version

@@ -51,6 +51,8 @@ class Labels(NamedTuple):
     times: Array | None
     ids: Array | None
     partition: int
+    # The rows that lack some lags, and so raise no alarm.
+    unready: Array
 
 
 def rows_of(batch: Batch, chosen: slice | Array) -> Batch:

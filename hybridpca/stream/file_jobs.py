@@ -6,23 +6,29 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from hybridpca.cluster.routing import make_router
 from hybridpca.cluster.tally import Site, Tally
 from hybridpca.core.accuracy import next_budget
 from hybridpca.core.model import Model
+from hybridpca.core.rows import Array
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import InputError
 from hybridpca.sinks.files import FileSink
 from hybridpca.sources.files import FileSource
 from hybridpca.sources.splits import Block, Split
 from hybridpca.store.snapshots import Store
+from hybridpca.stream.incidents import Alarms, Event
 from hybridpca.stream.lanes import Crew, InFlight, done
 from hybridpca.stream.learner import Learner
+from hybridpca.stream.monitor import Monitor
+from hybridpca.stream.monitored_replay import MonitoredReplay
 from hybridpca.stream.output_rows import OutputRows
 from hybridpca.stream.plan import HashingPlan, Plan
-from hybridpca.stream.reading import Loaded, read_ahead
+from hybridpca.stream.reading import Loaded, read_ahead, ticks_of, with_lags
+from hybridpca.stream.rebaseline import RebaselineRequests
 from hybridpca.stream.replay import Replay
 from hybridpca.stream.scorer import Scorer, Stretch, VersionedScores, Work
 from hybridpca.stream.time_order import TimeOrder, is_sorted
@@ -38,7 +44,6 @@ class Outcome:
     """Filled in as a job goes, so that it is also true of one that was stopped."""
 
     rows: int = 0
-    alarms: int = 0
     models: int = 0
     thin_windows: int = 0
     first_version: int = 0
@@ -46,8 +51,11 @@ class Outcome:
 
 
 class FileJob:
-    def __init__(self, source: FileSource, crew: Crew, progress: Progress, outcome: Outcome) -> None:
+    def __init__(
+        self, source: FileSource, crew: Crew, progress: Progress, outcome: Outcome, report: Callable[[Event], None]
+    ) -> None:
         self._source = source
+        self._report = report
         self._crew = crew
         self._progress = progress
         self._outcome = outcome
@@ -56,7 +64,9 @@ class FileJob:
 
     def fit(self, spec: PCASpec, store: Store) -> None:
         source = self._source
-        site = Site(self._crew.workers, self._router.groups, source.width, spec, 0, source.least_rows)
+        site = Site(
+            self._crew.workers, self._router.groups, spec.lagged_width(source.width), spec, 0, source.least_rows
+        )
         model = self._fit_once(site, "Fitting")
         while site.budget and model.accuracy < spec.accuracy:
             site.budget = next_budget(spec, site.budget, model.accuracy)
@@ -69,40 +79,45 @@ class FileJob:
         model = Versions(plan.init, store).number(plan.model(self._source.width, self._source.columns.names))
         self._record(model)
         if sink is not None:
-            self._apply(model, output, sink)
+            self._apply(model, output, sink, Alarms(1, self._report))
 
     def _fit_once(self, site: Site, stage: str) -> Model:
         tally, in_flight = Tally(site, self._source.least_rows), InFlight(site.workers, 1)
-        for block in self._blocks(self._source.splits(), stage):
-            in_flight.add(tally.add(block.worker, block.rows, slice(None), block.n_rows))
-        self._outcome.rows = tally.count
+        for block in self._blocks(self._source.splits(), stage, site.spec.lags):
+            if count := block.n_rows - block.unready:
+                in_flight.add(tally.add(block.worker, block.rows, slice(block.unready, None), count))
+        self._outcome.rows = tally.count + min(tally.count, site.spec.lags)
         if tally.count < (fewest := max(2, site.spec.fixed_count or 0)):
             raise InputError(
                 f"The input has {tally.count} rows, but this model takes at least {fewest}. "
                 "Give more rows, or ask for fewer components."
             )
-        return site.solve(site.gather([tally])[0], None, tally.sample)
+        (summary,), samples = site.gather([tally]), tally.sample
+        model = site.solve(summary, None, samples)
+        return site.folds(summary, model, samples).applied_to(model) if model.limit_rule == "calibrated" else model
 
-    def score(self, model: Model, sink: FileSink) -> None:
+    def score(self, model: Model, sink: FileSink, smooth: int) -> None:
         self._outcome.model = model
-        self._apply(model, self._output(model.n_outputs, alarms=True), sink)
+        self._apply(model, self._output(model.n_outputs, alarms=True), sink, Alarms(smooth, self._report))
 
     def _output(self, width: int, alarms: bool) -> OutputRows:
         output = OutputRows(width, alarms)
         output.check_labels(self._source.columns.selection.labels)
         return output
 
-    def _apply(self, model: Model, output: OutputRows, sink: FileSink) -> None:
-        for block in self._blocks(self._source.splits(), "Scoring"):
-            self._score(output, sink.write, block, [Stretch(slice(None), done(model))])
+    def _apply(self, model: Model, output: OutputRows, sink: FileSink, alarms: Alarms) -> None:
+        for block in self._blocks(self._source.splits(), "Scoring", model.lags):
+            follow = partial(alarms.follow, stamps=self._stamps(block, self._outcome.rows))
+            self._score(output, sink.write, block, [Stretch(slice(None), done(model), block.unready)], follow)
             self._outcome.rows += block.n_rows
         self._scorer.drain()
+        alarms.close()
         if not self._outcome.rows:
             raise InputError("The input has no rows to score. Give a file with rows below its header.")
 
     def run(self, plan: Plan, store: Store, sink: FileSink | None) -> None:
         source, versions = self._source, Versions(plan.init, store)
-        output = self._output(plan.output_width(source.width), alarms=False) if sink else None
+        output = self._output(plan.output_width(source.width), alarms=plan.watch is not None) if sink else None
         learner = Learner(
             plan,
             source.width,
@@ -121,14 +136,33 @@ class FileJob:
             score = (
                 partial(self._score, output, order.hold_output if order else sink.write) if sink and output else None
             )
-            replay = Replay(plan, learner, InFlight(self._crew.workers, 1), versions, score)
-            replay.run(self._blocks(splits(), "Running"), lambda: self._blocks(splits(), None))
+            parts, lags = (plan, learner, InFlight(self._crew.workers, 1), versions, score), plan.spec.lags
+            monitor = (
+                Monitor(plan, learner, RebaselineRequests(versions, plan.init), self._report) if plan.watch else None
+            )
+            replay = (
+                MonitoredReplay(monitor, self._crew.workers, self._scorer, self._stamps, *parts)
+                if monitor
+                else Replay(*parts)
+            )
+            replay.run(self._blocks(splits(), "Running", lags), lambda: self._blocks(splits(), None, lags))
+            if monitor is not None:
+                monitor.close()
             self._scorer.drain()
             if order and sink:
                 order.release_output(sink.write)
         self._outcome.rows, self._outcome.thin_windows = replay.rows, learner.thin_windows
 
-    def _blocks(self, splits: Iterable[Split], stage: str | None) -> Iterator[Loaded]:
+    def _stamps(self, block: Loaded, rows_before: int) -> Array:
+        if self._source.columns.selection.time is None:
+            return np.arange(rows_before, rows_before + block.n_rows)
+        return ticks_of(block.labels).view("datetime64[us]")
+
+    def _blocks(self, splits: Iterable[Split], stage: str | None, lags: int = 0) -> Iterator[Loaded]:
+        blocks = self._read(splits, stage)
+        return with_lags(blocks, self._crew.workers, lags) if lags else blocks
+
+    def _read(self, splits: Iterable[Split], stage: str | None) -> Iterator[Loaded]:
         for block in read_ahead(splits, self._crew.workers, self._router):
             self._crew.raise_failure()
             if block.n_rows:
@@ -137,13 +171,17 @@ class FileJob:
                 self._progress(stage, block.file_bytes)
 
     def _score(
-        self, output: OutputRows, write: Callable[[pa.Table], None], block: Loaded, stretches: list[Stretch]
+        self,
+        output: OutputRows,
+        write: Callable[[pa.Table], None],
+        block: Loaded,
+        stretches: list[Stretch],
+        follow: Callable[[VersionedScores], VersionedScores] | None = None,
     ) -> None:
         labels = block.labels
 
         def deliver(parts: list[VersionedScores]) -> None:
-            self._outcome.alarms += int(parts[0].alarm.sum())
-            write(output.table(labels, parts[0]))
+            write(output.table(labels, follow(parts[0]) if follow else parts[0]))
 
         self._scorer.submit([Work(block.worker, block.rows, stretches)], deliver)
 

@@ -10,7 +10,7 @@ from hybridpca.stream.batch import Intake, ScoredBatch
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.live import Counts, Outputs
 from hybridpca.stream.plan import HashingPlan
-from hybridpca.stream.scorer import score_block
+from hybridpca.stream.scorer import scored
 from hybridpca.stream.versions import Versions
 
 
@@ -36,9 +36,9 @@ class HashingJob:
             if count := len(batch.X):
                 model = self.starting_model or self._start(batch.X)
                 if self._outputs.wanted("scores"):
-                    scores = vars(score_block(batch.X, [slice(None)], model))
-                    scored = ScoredBatch(**scores, times=batch.times, ids=batch.ids, partition=batch.partition)
-                    self._crew.run(self._outputs.send, "scores", scored)
+                    scores = vars(scored(model, batch.X))
+                    labelled = ScoredBatch(**scores, times=batch.times, ids=batch.ids, partition=batch.partition)
+                    self._crew.run(self._outputs.send, "scores", labelled)
                 self.counts.rows += count
             if receipt is not None:
                 receipt()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from hybridpca.cluster.tally import Placed, Site, Tally
 from hybridpca.cluster.workers import Ref
@@ -13,11 +13,22 @@ from hybridpca.core.model import Model
 from hybridpca.core.moments import blend
 from hybridpca.core.rows import Array, Names
 from hybridpca.stream.lanes import Crew
+from hybridpca.stream.pane import Pane
 from hybridpca.stream.plan import Plan
+from hybridpca.stream.stream_limits import Evidence, StreamLimits
 from hybridpca.windows.panes import Contents, Panes
 from hybridpca.windows.refresh import Refresh
 
 _QUEUED_WINDOWS = 4
+
+
+class Handover(NamedTuple):
+    """From a monitor, for the model that is being asked for."""
+
+    # The statistics that its models have given since the last one, and whether those rows all count as normal.
+    watched: list[tuple[Model, Array]]
+    believed: bool = False
+    afresh: bool = False  # whether this is the first model of a new normal
 
 
 class _Request(NamedTuple):
@@ -26,7 +37,19 @@ class _Request(NamedTuple):
     refreshed_at: int | None
     n_rows: int
     panes: list[Placed]
-    samples: list[Ref]
+    evidence: Evidence
+    strays: Array | float
+    handover: Handover
+
+
+class Guard(Protocol):
+    """A monitor, as the learner sees it."""
+
+    def allows(self, contents: Contents[Pane]) -> bool: ...
+
+    def hand_over(self) -> Handover: ...
+
+    def asked(self, model: Future[Model]) -> None: ...
 
 
 class Learner:
@@ -38,12 +61,13 @@ class Learner:
     def __init__(
         self,
         plan: Plan,
-        width: int,
+        features: int,
         names: Names | None,
         crew: Crew,
         groups: list[list[int]],
         publish: Callable[[Model], Model],
     ) -> None:
+        width = self.width = plan.spec.lagged_width(features)
         plan.spec.most_components(width)
         self._plan = plan
         self._names = names
@@ -53,7 +77,8 @@ class Learner:
         most_rows = window.size if window.by_count and not plan.decay else math.inf
         site = self._site = Site(crew.workers, groups, width, plan.spec, window.size // window.pane, most_rows)
         self.lane = crew.lane("models", _QUEUED_WINDOWS)
-        self.panes = Panes(plan.window, lambda: Tally(site))
+        self.panes: Panes[Pane] = Panes(plan.window, lambda: Pane(self._new_tally))
+        self.guard: Guard | None = None
         self.refresh = Refresh(plan.refresh_every)
         self.thin_windows = 0
         # The first and the last model that were asked for, and the last that is ready.
@@ -65,24 +90,31 @@ class Learner:
         # Only the lane touches these.
         self._previous = plan.init
         self._decayed: Placed | None = None
+        self._limits = StreamLimits(site)
 
     def close_windows(self, until: int) -> None:
         """Ask for the model of each window that ends at or before the tick `until`."""
         for contents in self.panes.close(until):
             if self._request(contents, None):
                 self.refresh.reset()
-            else:
+            elif (
+                max(sum(pane.count for pane in contents.panes), sum(pane.seen for pane in contents.panes))
+                < self._plan.fewest_rows
+            ):
                 self.thin_windows += 1
 
     def refresh_if_due(self, reached: int) -> None:
-        """Ask for a model of the oldest open window as it stands, with rows seen up to the tick `reached`."""
         if self.refresh.due:
-            self.refresh.reset()
-            if contents := self.panes.oldest():
-                state = (contents.end, sum(pane.count for pane in contents.panes))
-                if state != self._last_refresh:
-                    self._request(contents, min(reached, contents.end))
-                self._last_refresh = state
+            self.refresh_now(reached)
+
+    def refresh_now(self, reached: int) -> None:
+        """Ask for a model of the oldest open window as it stands, with rows seen up to the tick `reached`."""
+        self.refresh.reset()
+        if contents := self.panes.oldest():
+            state = (contents.end, sum(pane.count for pane in contents.panes))
+            if state != self._last_refresh:
+                self._request(contents, min(reached, contents.end))
+            self._last_refresh = state
 
     def provisional(self, rows: Array) -> Future[Model]:
         """A model of the stream's first rows, which is not published."""
@@ -92,17 +124,29 @@ class Learner:
         tally.add(0, self._workers.put(rows, 0), slice(None), len(rows))
         return self.lane.submit(self._solve, site.gather([tally])[0], tally.sample)
 
-    def _request(self, contents: Contents[Tally], refreshed_at: int | None) -> bool:
-        count = sum(pane.count for pane in contents.panes)
-        if count < self._plan.fewest_rows:
+    def _new_tally(self) -> Tally:
+        # The panes of a window share one sample's worth of rows.
+        return Tally(self._site, sample_share=1 / min(len(self.panes) + 1, self._site.panes))
+
+    def _request(self, contents: Contents[Pane], refreshed_at: int | None) -> bool:
+        tallies, guard = [tally for pane in contents.panes for tally in pane.tallies], self.guard
+        count = sum(tally.count for tally in tallies)
+        if count < self._plan.fewest_rows or (guard is not None and not guard.allows(contents)):
             return False
-        panes = self._site.gather(contents.panes, dense=bool(self._plan.decay))
-        samples = [part for pane in contents.panes for part in pane.sample]
+        panes = self._site.gather(tallies, dense=bool(self._plan.decay))
+        handover = guard.hand_over() if guard else Handover([])
+        evidence = Evidence([], [])
+        for tally in tallies:
+            parts, place = tally.sample, tally.mark_seen()
+            evidence.samples.extend(parts)
+            evidence.unseen.extend((part, place) for part in parts if place is not None and guard is None)
+        strays = sum(pane.strays for pane in contents.panes)
         self._adapt_sketch()
-        self.promised = self.lane.submit(
-            self._learn, _Request(contents.start, contents.end, refreshed_at, count, panes, samples)
-        )
+        request = _Request(contents.start, contents.end, refreshed_at, count, panes, evidence, strays, handover)
+        self.promised = self.lane.submit(self._learn, request)
         self.first = self.first or self.promised
+        if guard is not None:
+            guard.asked(self.promised)
         return True
 
     def _adapt_sketch(self) -> None:
@@ -113,15 +157,24 @@ class Learner:
             site.budget = next_budget(site.spec, before, self.promised.result().accuracy)
 
     def _learn(self, request: _Request) -> Model:
-        if self.newest is not None and request.n_rows <= self.newest.n_components:
+        if self.newest is not None and request.n_rows <= self.newest.n_components and not request.handover.afresh:
             self.thin_windows += 1
             return self.newest
+        evidence, limits, before = request.evidence, self._limits, self.newest
+        if request.handover.afresh:
+            self._decayed = None
+        scoring = limits.start_scoring(before, evidence, request.panes[-1].worker)
+        weight = 1 if self._decayed is None else 1 - self._plan.decay
         moments = self._with_decay(self._site.merge(request.panes))
         if self._plan.decay and request.refreshed_at is None:
             self._decayed = moments
-        bound = self._plan.window.bound
+        solved, bound = self._solve(moments, evidence.samples, request.strays), self._plan.window.bound
+        scored = (
+            request.handover.watched if scoring is None or before is None else [(before, self._workers.fetch(scoring))]
+        )
+        limits.note(scored, request.handover.believed)
         model = replace(
-            self._solve(moments, request.samples),
+            limits.calibrated(solved, moments, evidence.samples, weight, request.handover.afresh),
             window_start=bound(request.start),
             window_end=bound(request.end),
             refreshed_at=None if request.refreshed_at is None else bound(request.refreshed_at),
@@ -138,6 +191,6 @@ class Learner:
         tiles = zip(self._decayed.parts, window.parts, self._site.homes(home), strict=True)
         return Placed(home, [self._workers.submit(blend, old, new, decay, worker=at) for old, new, at in tiles])
 
-    def _solve(self, summary: Placed, samples: list[Ref]) -> Model:
-        self._previous = replace(self._site.solve(summary, self._previous, samples), feature_names=self._names)
+    def _solve(self, summary: Placed, samples: list[Ref], strays: Array | float = 0) -> Model:
+        self._previous = replace(self._site.solve(summary, self._previous, samples, strays), feature_names=self._names)
         return self._previous

@@ -13,23 +13,27 @@ import numpy as np
 
 from hybridpca.cluster.routing import ByKey, Router
 from hybridpca.cluster.tally import Tally
-from hybridpca.cluster.workers import Ref
-from hybridpca.core.buffers import Recycler
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array, block_rows, require_finite, working_dtype
 from hybridpca.stream.batch import Batch, Intake, Labels, rows_of
-from hybridpca.stream.lanes import Crew, InFlight
+from hybridpca.stream.feeder import Feeder
+from hybridpca.stream.incidents import Event
+from hybridpca.stream.lanes import Crew
 from hybridpca.stream.learner import Learner
-from hybridpca.stream.live_scores import LiveScores, Sent
+from hybridpca.stream.live_scores import LiveScores
+from hybridpca.stream.monitor import Monitor, Rows, Verdict
 from hybridpca.stream.plan import Plan
-from hybridpca.stream.rounds import UNLEARNED, Round, only_pane
+from hybridpca.stream.rebaseline import RebaselineRequests
+from hybridpca.stream.rounds import UNLEARNED, only_pane
+from hybridpca.stream.scorer import scored
+from hybridpca.stream.sequences import Lagger
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.watermark import AFTER_ALL, BEFORE_ALL, Watermark
 from hybridpca.windows.window import TICKS_PER_SECOND, to_ticks
 
 log = logging.getLogger(__name__)
 
-Channel: TypeAlias = Literal["models", "scores", "late", "rejected"]
+Channel: TypeAlias = Literal["models", "scores", "late", "rejected", "events"]
 
 _MOST_SECONDS_AHEAD = 3600
 _FOLDED_BYTES_SENT = 16 << 20
@@ -62,6 +66,7 @@ class LiveJob:
         outputs: Outputs,
     ) -> None:
         self.counts = Counts()
+        self.rebaseline = threading.Event()
         self._plan = plan
         self._crew = crew
         self._router = router
@@ -69,12 +74,10 @@ class LiveJob:
         self._outputs = outputs
         self._intake = Intake(not plan.window.by_count, isinstance(router, ByKey), partitions, plan.init)
         self._watermark = Watermark(partitions or 0, plan.window.out_of_order, plan.window.idle_seconds)
-        self._in_flight = InFlight(crew.workers)
         self._lock = threading.RLock()
         self._busy_seconds = 0.0
-        self._round: Round | None = None
-        self._recycler = Recycler(2 * len(crew.workers.hosts))
-        self._reached = BEFORE_ALL
+        self._monitor: Monitor | None = None
+        self._reached = self._judged_until = BEFORE_ALL
         self._receipts: deque[tuple[int, Callable[[], None]]] = deque()
 
     @property
@@ -98,13 +101,17 @@ class LiveJob:
 
     def tick(self) -> None:
         """Do what time alone brings about: send waiting rows to be scored, and pass over idle partitions."""
+        if self._monitor is not None:
+            self._monitor.requests.poll()
         if self._intake.settled and self._crew.failure is None and self._lock.acquire(blocking=False):
             try:
                 with self._working() as now:
                     until = self._reached if self._plan.window.by_count else self._watermark.advance(now) + 1
                     # While the workers are busy, rows are better gathered into larger blocks.
                     if self._scores.scorer.idle:
-                        self._score_waiting({})
+                        self._feeder.score_waiting({})
+                    if self._monitor is not None:
+                        self._monitor.act(self._feeder.send)
                     self._advance(until)
             finally:
                 self._lock.release()
@@ -113,10 +120,12 @@ class LiveJob:
         """Close every window, and wait until all has gone out."""
         with self._lock, self._working():
             if self._intake.settled:
-                self._send()
+                self._feeder.send()
                 self._scores.release(force=True)
+                if self._monitor is not None:
+                    self._monitor.close()
                 self._advance(AFTER_ALL)
-                self._in_flight.drain()
+                self._feeder.in_flight.drain()
                 self._learner.lane.drain()
                 self._scores.scorer.drain()
             for _, receipt in self._receipts:
@@ -146,7 +155,20 @@ class LiveJob:
             self._versions,
             lambda s: self._outputs.send("scores", s),
         )
+        self._feeder = Feeder(self._crew.workers, self._learner, self._scores, self._plan.window.pane)
+        self._lagger = Lagger(self._plan.spec.lags, width)
+        if self._plan.watch is not None:
+            self._monitor = Monitor(
+                self._plan,
+                self._learner,
+                RebaselineRequests(self._versions, self._plan.init, self.rebaseline),
+                self._report,
+            )
         self._intake.settle(width)
+
+    def _report(self, event: Event) -> None:
+        if self._outputs.wanted("events"):
+            self._scores.scorer.submit([], lambda _: self._outputs.send("events", event))
 
     def _publish(self, model: Model) -> Model:
         published = self._versions.publish(model)
@@ -160,7 +182,8 @@ class LiveJob:
         return to_ticks(batch.times)
 
     def _fold_whole(self, batch: Batch) -> Tally | None:
-        if self._plan.spec.solver != "sketch" or not self._intake.settled or not len(batch.X):
+        plan = self._plan
+        if plan.spec.solver != "sketch" or plan.spec.lags or plan.watch or not self._intake.settled or not len(batch.X):
             return None
         ticks = self._ticks(batch)
         if ticks.max() > _horizon() or self._piece_rows(batch.X, 0, int(ticks[0])) < len(ticks):
@@ -171,7 +194,7 @@ class LiveJob:
         """The pane that has taken all of `rows` into its sketch at once, if one has."""
         first = only_pane(ticks, self._plan.window.pane)
         pane = None if first is None else self._learner.panes.held(first)
-        return pane if pane is not None and pane.fold_here(rows) else None
+        return pane.learned if pane is not None and pane.learned.fold_here(rows) else None
 
     def _take(self, batch: Batch, now: float, receipt: Callable[[], None] | None, folded: Tally | None) -> None:
         count, ticks = len(batch.X), self._ticks(batch)
@@ -186,10 +209,10 @@ class LiveJob:
         start, earliest_left = 0, None
         while start < count:
             stop = start + self._piece_rows(batch.X, start, int(ticks[start]))
+            if self._monitor is not None:
+                stop = start + self._rows_to_judge(ticks[start:stop])
             piece = batch if stop - start == count else rows_of(batch, slice(start, stop))
-            if piece is not batch and self._plan.spec.solver == "sketch":
-                folded = self._fold(piece.X, ticks[start:stop])
-            self._stage(piece, ticks[start:stop], folded)
+            self._take_piece(piece, ticks[start:stop], folded)
             start = stop
             if start < count:
                 # Windows close between the pieces of a large batch, or all its panes would be held at once.
@@ -221,53 +244,55 @@ class LiveJob:
 
     def _piece_rows(self, rows: Array, start: int, tick: int) -> int:
         """How many rows can be taken before a block is full or a model is due."""
-        most = min(len(rows) - start, block_rows(rows.shape[1], working_dtype(rows.dtype)))
+        most = min(len(rows) - start, block_rows(self._learner.width, working_dtype(rows.dtype)))
         if self._plan.window.by_count:
             most = min(most, self._plan.window.first_end_after(tick) - tick)
         return min(most, self._learner.refresh.rows_left)
 
-    def _stage(self, piece: Batch, ticks: Array, folded: Tally | None) -> None:
-        rows, dtype, workers = piece.X, working_dtype(piece.X.dtype), self._crew.workers
-        dealt = self._router.deal(piece.partition if len(workers.hosts) > 1 else 0, piece.keys)
-        scored = self._outputs.wanted("scores")
-        self._learner.refresh.count(int(np.count_nonzero(ticks != UNLEARNED)))
-        if folded is not None:
-            if tasks := folded.send_folded(int(np.min(dealt)), _FOLDED_BYTES_SENT):
-                self._in_flight.add(tasks)
-            if not scored:
-                return
-            ticks = np.full(len(rows), UNLEARNED)
-        if self._round and (self._round.dtype != dtype or not self._round.has_room(dealt, len(rows))):
-            self._send()
-        labels = None
-        if scored:
-            labels = Labels(len(rows), piece.times, piece.ids, piece.partition)
-            self._scores.note(rows)
-        else:
-            self._score_waiting({})
-        self._round = self._round or Round(rows.shape[1], dtype, self._recycler)
-        self._round.add(rows, ticks, dealt, labels)
-        if workers.inline:
-            self._score_waiting({})
+    def _rows_to_judge(self, ticks: Array) -> int:
+        """Up to the end of a slide, so that a large batch is monitored as small ones would be."""
+        timely = ticks[ticks != UNLEARNED]
+        end = self._plan.window.first_end_after(max(int(timely[0]), self._judged_until)) if len(timely) else AFTER_ALL
+        self._judged_until = max(self._judged_until, end - self._plan.window.slide if len(timely) else BEFORE_ALL)
+        return int(np.argmax(np.append((ticks >= end) & (ticks != UNLEARNED), True)))
 
-    def _score_waiting(self, on_workers: dict[int, Ref]) -> None:
-        """Score the round's unscored rows. Blocks that are not yet `on_workers` go on filling, to be learned whole."""
-        if self._round is None or not self._round.unscored.labels:
-            return
-        labels, places_by_worker = self._round.take_unscored()
-        sent = []
-        for worker, parts in places_by_worker.items():
-            places, block = np.concatenate(parts), on_workers.get(worker)
-            if block is None:
-                block = self._crew.workers.put(self._round.blocks[worker].rows[-len(places) :], worker)
-            sent.append(Sent(worker, block, places))
-        self._scores.submit(sent, labels)
+    def _take_piece(self, piece: Batch, ticks: Array, folded: Tally | None) -> None:
+        rows, unready, doubted = piece.X, np.zeros(len(ticks), bool), None
+        if self._plan.spec.lags:
+            rows, unready = self._lagger.lag(rows, piece.partition, piece.keys)
+        wanted, unlearned = self._outputs.wanted("scores"), unready
+        labels = Labels(len(rows), piece.times, piece.ids, piece.partition, unready) if wanted else None
+        self._learner.refresh.count(int(np.count_nonzero(ticks != UNLEARNED)))
+        if self._monitor and (verdict := self._judge(self._monitor, piece, rows, ticks, unready)):
+            self._feeder.score_waiting({})
+            if labels is not None:
+                self._scores.pass_on(verdict.scores, labels)
+            labels, doubted, unlearned = None, verdict.doubted, ~(verdict.learned | verdict.doubted)
+        ticks = np.where(unlearned, UNLEARNED, ticks) if unlearned.any() else ticks
+        if folded is None and doubted is None and self._plan.spec.solver == "sketch":
+            folded = self._fold(rows, ticks)
+        dealt = self._router.deal(piece.partition if len(self._crew.workers.hosts) > 1 else 0, piece.keys)
+        if folded is not None and (tasks := folded.send_folded(int(np.min(dealt)), _FOLDED_BYTES_SENT)):
+            self._feeder.in_flight.add(tasks)
+        if folded is None or labels is not None:
+            self._feeder.stage(rows, ticks if folded is None else np.full(len(rows), UNLEARNED), dealt, labels, doubted)
+        if self._monitor is not None:
+            self._monitor.act(self._feeder.send)
+
+    def _judge(self, monitor: Monitor, piece: Batch, rows: Array, ticks: Array, unready: Array) -> Verdict | None:
+        """A monitor scores here and now, since the outcome decides what the workers get. None before it has a model."""
+        stamps = ticks if piece.times is None else piece.times
+        monitor.begin(ticks[ticks != UNLEARNED], stamps, self._feeder.send)
+        if (model := self._scores.ready_model()) is None:
+            return None
+        known = Rows(rows.__getitem__, ticks, stamps, unready, piece.partition, piece.keys)
+        return monitor.judge(model, scored(model, rows), known)
 
     def _advance(self, until: int) -> None:
         learner = self._learner
         if until < learner.panes.next_end and not learner.refresh.due:
             return
-        self._send(until)
+        self._feeder.send(until)
         learner.close_windows(until)
         learner.refresh_if_due(min(self._reached, until) if self._plan.window.by_count else self._reached)
         ready = []
@@ -276,25 +301,6 @@ class LiveJob:
         if ready:
             self._scores.release(force=True)
             learner.lane.submit(_acknowledge, self._scores.scorer.last, ready)
-
-    def _send(self, until: int = BEFORE_ALL) -> None:
-        """Send the round to the workers, closing windows that end by `until` as soon as they have their rows."""
-        if (held := self._round) is None:
-            return
-        sent = {worker: self._crew.workers.put(block.rows, worker) for worker, block in held.blocks.items()}
-        self._score_waiting(sent)
-        self._round = None
-        pieces = [
-            (pane, worker, selection, count)
-            for worker, block in held.blocks.items()
-            for pane, selection, count in block.by_pane(self._plan.window.pane)
-        ]
-        tasks: dict[int, list[Ref]] = {}
-        for pane, worker, selection, count in sorted(pieces, key=lambda piece: piece[0]):
-            self._learner.close_windows(min(until, pane))
-            tasks[worker] = self._learner.panes.at(pane).add(worker, sent[worker], selection, count)
-        for last in tasks.values():
-            self._in_flight.add(last)
 
 
 def _horizon() -> int:

@@ -11,6 +11,7 @@ from hybridpca.cluster.workers import Ref
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array, working_dtype
 from hybridpca.stream.batch import Labels, ScoredBatch
+from hybridpca.stream.incidents import silenced
 from hybridpca.stream.lanes import Crew, done
 from hybridpca.stream.learner import Learner
 from hybridpca.stream.plan import Plan
@@ -32,7 +33,7 @@ class LiveScores:
     def __init__(
         self,
         plan: Plan,
-        width: int,
+        features: int,
         crew: Crew,
         learner: Learner,
         versions: Versions,
@@ -44,7 +45,7 @@ class LiveScores:
         self._learner = learner
         self._versions = versions
         self._emit = emit
-        self._width = plan.output_width(width)
+        self._width = plan.output_width(features)
         self._first_rows: list[Array] = []
         self._first_count = 0
         self._held: list[tuple[Sequence[Sent], Sequence[Labels]]] = []
@@ -59,6 +60,18 @@ class LiveScores:
     def submit(self, sent: Sequence[Sent], labels: Sequence[Labels]) -> None:
         self._held.append((sent, labels))
         self.release(force=False)
+
+    def pass_on(self, scores: VersionedScores, labels: Labels) -> None:
+        """Send out rows that have been scored already, behind all earlier ones."""
+        self.release(force=True)
+        self.scorer.submit([], lambda _: self._deliver([slice(None)], [labels], True, [scores]))
+
+    def ready_model(self) -> Model | None:
+        """The newest model that may raise alarms."""
+        if self._learner.newest is None and self._plan.init is None:
+            return None
+        model = self._model(force=False)
+        return model.result() if model else None
 
     def release(self, force: bool) -> None:
         """Score what is held, if there is a model. With `force`, make one from however few rows there are."""
@@ -81,16 +94,15 @@ class LiveScores:
 
     def _deliver(
         self,
-        places: Sequence[Array],
+        places: Sequence[Array | slice],
         labels: Sequence[Labels],
         alarms: bool,
         parts: list[VersionedScores],
     ) -> None:
         scores = assemble(parts, places, self._width)
-        if not alarms:
-            scores.alarm[:] = False
+        scores = silenced(scores, np.concatenate([batch.unready for batch in labels]) | (not alarms))
         start = 0
-        for count, times, ids, partition in labels:
-            columns = {name: values[start : start + count] for name, values in vars(scores).items()}
+        for count, times, ids, partition, _ in labels:
+            columns = vars(scores.of(slice(start, start + count)))
             self._emit(ScoredBatch(**columns, times=times, ids=ids, partition=partition))
             start += count

@@ -7,7 +7,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from streamz import Sink, Stream
 
@@ -23,9 +23,9 @@ from hybridpca.stream.batch import Batch, ScoredBatch
 from hybridpca.stream.hashing_job import HashingJob
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.live import Channel, Counts, LiveJob
-from hybridpca.stream.plan import HashingPlan, make_plan
+from hybridpca.stream.plan import HashingPlan, WatchOptions, make_plan
 from hybridpca.stream.versions import Versions
-from hybridpca.windows.window import Window
+from hybridpca.windows.window import Span, Window
 
 __all__ = ["Batch", "ScoredBatch", "rescale", "sink_to_snapshots", "windowed_pca"]
 
@@ -74,6 +74,11 @@ class windowed_pca(Stream):
         decay: the weight of the previous covariance in each new one.
         refresh_every: also emit a model after this many rows between window ends.
         max_components: the most components that a share of the variance may take.
+        monitor: keep alarmed rows out of the model, and report `events`.
+        accept_after: how long a change must last to become the new normal. By default, three windows.
+        smooth: when monitoring, alarm by the median score of this many rows.
+        lags: put this many earlier rows of its key, or else its partition, beside each row.
+        align: rotate each model's output to match the previous model's.
         partitions: without `rescale`, how many partitions to wait for. By default, those seen so far.
         The others are as for `HybridPCA`.
 
@@ -81,6 +86,7 @@ class windowed_pca(Stream):
         scores: a stream of `ScoredBatch`, every row once and in input order. Unless it has a sink, nothing is scored.
         late: a stream of `Batch`, with the rows that came after all their windows had closed.
         rejected: a stream of `Batch`, with the rows stamped over an hour ahead of the clock.
+        events: when monitoring, a stream of `Incident` and `NewNormal`.
     """
 
     def __init__(
@@ -101,6 +107,13 @@ class windowed_pca(Stream):
         precision: str = "auto",
         chunk_size: int | None = None,
         device: str = "cpu",
+        limits: str = "calibrated",
+        false_alarm_rate: float = 0.01,
+        monitor: bool = False,
+        accept_after: Span | None = None,
+        smooth: int = 1,
+        lags: int = 0,
+        align: bool = False,
         random_state: int | None = None,
         partitions: int | None = None,
         stream_name: str | None = None,
@@ -119,8 +132,16 @@ class windowed_pca(Stream):
             accuracy=accuracy,
             method=method,
             device=device,
+            limits=limits,
+            false_alarm_rate=false_alarm_rate,
+            lags=lags,
+            align=align,
         )
-        plan = make_plan(spec, window, decay, refresh_every, init)
+        watch = WatchOptions(accept_after, smooth)
+        if not monitor and watch != WatchOptions():
+            raise SettingError("accept_after or smooth was given, but they only concern monitoring. Add monitor=True.")
+        self._monitors = bool(monitor)
+        plan = make_plan(spec, window, decay, refresh_every, init, watch if monitor else None)
         dealer = next((node for node in (upstream, *loops.ancestors(upstream)) if isinstance(node, rescale)), None)
         if partitions is not None:
             require_count("partitions", partitions)
@@ -128,8 +149,8 @@ class windowed_pca(Stream):
                 raise SettingError("partitions was given to both rescale and windowed_pca. Give it to rescale only.")
         self._crew = Crew((dealer.cluster if dealer and method != "hashing" else ClusterSpec(workers=0)).open())
         super().__init__(upstream, stream_name=stream_name)
-        self.scores, self.late, self.rejected = (Stream(loop=self.loop) for _ in range(3))
-        for stream in (self.scores, self.late, self.rejected):
+        self.scores, self.late, self.rejected, self.events = (Stream(loop=self.loop) for _ in range(4))
+        for stream in (self.scores, self.late, self.rejected, self.events):
             # streamz holds downstream nodes weakly, and a sink on one of these must keep this node alive.
             stream.node = self
         self.versions = Versions(init)
@@ -179,6 +200,12 @@ class windowed_pca(Stream):
             return []
         # The caller may reuse its buffer before the other thread has read it.
         return self.loop.run_in_executor(self._off_loop, self._job.accept, copy.deepcopy(x), receipt)
+
+    def rebaseline(self) -> None:
+        """Take the present as the new normal, from the next batch at the latest. Any thread or sink may call this."""
+        if not self._monitors or not isinstance(self._job, LiveJob):
+            raise SettingError("Only a node that monitors keeps a baseline. Build it with monitor=True.")
+        self._job.rebaseline.set()
 
     def flush(self) -> Any:
         """End the input: close what is open, wait, and raise what failed. In an asynchronous stream, await it."""
@@ -245,7 +272,7 @@ class _Outputs:
 
     def __init__(self, node: windowed_pca, crew: Crew) -> None:
         self.queues = loops.Queues(crew.fail)
-        streams = {"models": node, "scores": node.scores, "late": node.late, "rejected": node.rejected}
+        streams = {name: node if name == "models" else getattr(node, name) for name in get_args(Channel)}
         self._streams = weakref.WeakValueDictionary(streams)
         self._lock = threading.RLock()
 

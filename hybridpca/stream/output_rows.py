@@ -12,7 +12,7 @@ from hybridpca.stream.scorer import VersionedScores
 
 @dataclass(frozen=True)
 class OutputRows:
-    """The time and id columns, `pc1` to `pc<width>`, `spe`, `t2`, `model_version`, and perhaps `alarm`."""
+    """The time and id columns, `pc1` to `pc<width>`, `spe`, `t2`, `model_version`, and perhaps those of alarms."""
 
     width: int
     alarms: bool
@@ -20,7 +20,7 @@ class OutputRows:
     @property
     def names(self) -> list[str]:
         components = [f"pc{index + 1}" for index in range(self.width)]
-        return [*components, "spe", "t2", "model_version", *(["alarm"] if self.alarms else [])]
+        return [*components, "spe", "t2", "model_version", *(["alarm", "score", "top_features"] if self.alarms else [])]
 
     def check_labels(self, labels: Sequence[str]) -> None:
         if clash := set(labels) & set(self.names):
@@ -31,6 +31,9 @@ class OutputRows:
         # NaN pads the rows whose model has fewer components.
         components = [pa.array(column, from_pandas=True) for column in by_column]
         components += [pa.nulls(len(scores.spe), components[0].type)] * (self.width - len(components))
-        spe, t2 = (pa.array(values, from_pandas=True) for values in (scores.spe, scores.t2))
-        statistics = [spe, t2, scores.model_version, *([scores.alarm] if self.alarms else [])]
+        spe, t2, score = (pa.array(values, from_pandas=True) for values in (scores.spe, scores.t2, scores.score))
+        statistics = [spe, t2, scores.model_version]
+        if self.alarms:
+            named = pa.array(map(", ".join, scores.top_features[scores.alarm]), pa.string())
+            statistics += [scores.alarm, score, named.take(pa.array(np.cumsum(scores.alarm) - 1, mask=~scores.alarm))]
         return pa.table([*labels.columns, *components, *statistics], [*labels.column_names, *self.names])

@@ -1,15 +1,34 @@
 """What a windowed job learns, validated once for the streamz nodes and the command line."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from hybridpca.core.hashing import hashing_model
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Names
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import SettingError, require_count
-from hybridpca.windows.window import Window
+from hybridpca.stream.incidents import require_smoothing
+from hybridpca.windows.window import Span, Window
+
+_WINDOWS_TO_ACCEPT = 3
+
+
+class Watch(NamedTuple):
+    """How a job monitors."""
+
+    accept_after: int  # in ticks
+    smooth: int
+
+    def by_key(self, spec: PCASpec) -> bool:
+        """Keys may be only for routing, and very many. Lags or smoothing say that each is a sequence."""
+        return spec.lags > 0 or self.smooth > 1
+
+
+class WatchOptions(NamedTuple):
+    accept_after: Span | None = None
+    smooth: int = 1
 
 
 @dataclass(frozen=True)
@@ -19,6 +38,7 @@ class Plan:
     decay: float = 0.0
     refresh_every: int | None = None
     init: Model | None = None
+    watch: Watch | None = None
 
     def __post_init__(self) -> None:
         if self.spec.n_components is None:
@@ -42,7 +62,9 @@ class Plan:
         return (self.spec.fixed_count or 1) + 1
 
     def output_width(self, features: int) -> int:
-        most = max(self.spec.most_components(features), self.init.n_components if self.init else 0)
+        most = max(
+            self.spec.most_components(self.spec.lagged_width(features)), self.init.n_components if self.init else 0
+        )
         return 2 if self.spec.method == "tsne" else most
 
 
@@ -69,12 +91,18 @@ class HashingPlan:
 
 
 def make_plan(
-    spec: PCASpec, window: Any, decay: float, refresh_every: int | None, init: Model | None
+    spec: PCASpec, window: Any, decay: float, refresh_every: int | None, init: Model | None, watch: WatchOptions | None
 ) -> Plan | HashingPlan:
-    if spec.method != "hashing":
-        return Plan(spec, window, decay, refresh_every, init)
-    spec.refuse_learning(decay=decay, refresh_every=refresh_every)
-    return HashingPlan(spec, init)
+    if spec.method == "hashing":
+        spec.refuse_learning(decay=decay, refresh_every=refresh_every, monitor=watch is not None)
+        return HashingPlan(spec, init)
+    plan = Plan(spec, window, decay, refresh_every, init)
+    if watch is None:
+        return plan
+    require_smoothing(watch.smooth)
+    span = watch.accept_after
+    accept_after = _WINDOWS_TO_ACCEPT * window.size if span is None else window.ticks("accept_after", span)
+    return replace(plan, watch=Watch(accept_after, watch.smooth))
 
 
 def _check_init(init: object, spec: PCASpec) -> None:
@@ -84,3 +112,5 @@ def _check_init(init: object, spec: PCASpec) -> None:
         raise SettingError(f"init is a {type(init).__name__}, but must be a Model, such as `pca.model_`.")
     if init.method != spec.method:
         raise SettingError(f"init is of method {init.method!r}, but the job's is {spec.method!r}. Use one for both.")
+    if init.lags != spec.lags:
+        raise SettingError(f"init has {init.lags} lags, but the job has {spec.lags}. Give both the same.")

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from hybridpca.cluster.routing import Router
 from hybridpca.cluster.workers import Ref, Workers
+from hybridpca.core.lags import lagged, last_rows
 from hybridpca.core.rows import Array
 from hybridpca.errors import InputError
 from hybridpca.sources.splits import Block, Split
@@ -23,6 +24,8 @@ class Loaded(NamedTuple):
     n_rows: int
     labels: pa.Table
     file_bytes: int
+    # How many of its first rows lack some lags.
+    unready: int = 0
 
 
 def ticks_of(labels: pa.Table) -> Array:
@@ -58,6 +61,15 @@ def read_ahead(splits: Iterable[Split], workers: Workers, router: Router) -> Ite
             yield finish()
     while reading:
         yield finish()
+
+
+def with_lags(blocks: Iterable[Loaded], workers: Workers, lags: int) -> Iterator[Loaded]:
+    """Only each block's last rows travel, to the worker that has the next."""
+    tail, seen = None, 0
+    for block in blocks:
+        rows, tail = (workers.submit(task, block.rows, tail, lags, worker=block.worker) for task in (lagged, last_rows))
+        yield block._replace(rows=rows, unready=min(max(lags - seen, 0), block.n_rows))
+        seen += block.n_rows
 
 
 def _conformed(labels: pa.Table, schema: pa.Schema) -> pa.Table:

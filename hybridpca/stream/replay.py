@@ -1,17 +1,20 @@
 """Windowed learning over rows in time order, each scored by the last model from before it."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from itertools import islice
 
 import numpy as np
 
+from hybridpca.cluster.workers import Ref
+from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
 from hybridpca.errors import InputError
 from hybridpca.stream.lanes import InFlight, done
 from hybridpca.stream.learner import Learner
 from hybridpca.stream.plan import Plan
 from hybridpca.stream.reading import Loaded, ticks_of
-from hybridpca.stream.scorer import Stretch
+from hybridpca.stream.scorer import Stretch, VersionedScores
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.watermark import AFTER_ALL
 
@@ -29,7 +32,7 @@ class Replay:
         self._learner = learner
         self._in_flight = in_flight
         self._score = score
-        self._first = done(versions.adopt(plan.init)) if plan.init and score else None
+        self._first = done(versions.adopt(plan.init)) if plan.init and (score or plan.watch) else None
         self._unscored_blocks = 0
 
     def run(self, blocks: Iterator[Loaded], read_again: Callable[[], Iterator[Loaded]]) -> None:
@@ -44,7 +47,7 @@ class Replay:
         self._close_windows(AFTER_ALL)
         self._in_flight.drain()
         self._learner.lane.drain()
-        if self._learner.promised is None:
+        if self._learner.promised is None and not (self._plan.watch and self._first):
             raise InputError(
                 f"No window of the {self.rows:,} rows has the {self._plan.fewest_rows} that a model takes. "
                 "Choose a longer window or fewer components."
@@ -55,13 +58,17 @@ class Replay:
         learner, window = self._learner, self._plan.window
         ticks: Array = np.arange(self.rows, self.rows + block.n_rows) if window.by_count else ticks_of(block.labels)
         models, start = [], 0
+        tasks: list[Ref] = []
         while start < block.n_rows:
             tick = int(ticks[start])
             self._close_windows(tick)
             pane_end = int(np.searchsorted(ticks, tick - tick % window.pane + window.pane))
-            stop = min(pane_end, start + learner.refresh.rows_left)
-            models.append((slice(start, stop), learner.promised))
-            tasks = learner.panes.at(tick).add(block.worker, block.rows, slice(start, stop), stop - start)
+            stop = min(pane_end, start + learner.refresh.rows_left, self._most_rows(ticks, start))
+            model, quiet = learner.promised or self._first, min(max(block.unready, start), stop) - start
+            scores, added = self._teach(block, slice(start, stop), ticks[start:stop], model, quiet)
+            # A model has seen the rows from before it, so they raise no alarm.
+            models.append((slice(start, stop), model, quiet if model else stop - start, scores))
+            tasks = added or tasks
             learner.refresh.count(stop - start)
             reached = int(ticks[stop - 1]) + 1
             if window.by_count:
@@ -71,7 +78,22 @@ class Replay:
             start = stop
         self._in_flight.add(tasks)
         self.rows += block.n_rows
-        return [Stretch(rows, model or self._first) for rows, model in models] if self._first else []
+        return (
+            [Stretch(rows, model or self._first, quiet, made) for rows, model, quiet, made in models]
+            if self._first
+            else []
+        )
+
+    def _most_rows(self, ticks: Array, start: int) -> int:
+        """Where a stretch that begins at `start` must end, at the latest."""
+        return len(ticks)
+
+    def _teach(
+        self, block: Loaded, rows: slice, ticks: Array, model: Future[Model] | None, quiet: int
+    ) -> tuple[VersionedScores | None, list[Ref]]:
+        """Add rows of one pane to it. Returns their scores, if that took scoring them, and the tasks."""
+        tally, count = self._learner.panes.at(int(ticks[0])).learned, len(ticks) - quiet
+        return None, tally.add(block.worker, block.rows, slice(rows.start + quiet, rows.stop), count) if count else []
 
     def _close_windows(self, until: int) -> None:
         self._learner.close_windows(until)
@@ -80,5 +102,5 @@ class Replay:
     def _score_earlier(self, read_again: Callable[[], Iterator[Loaded]]) -> None:
         if self._unscored_blocks and self._score is not None and self._first is not None:
             for block in islice(read_again(), self._unscored_blocks):
-                self._score(block, [Stretch(slice(None), self._first)])
+                self._score(block, [Stretch(slice(None), self._first, block.n_rows)])
             self._unscored_blocks = 0

@@ -27,20 +27,24 @@ class Block:
     def __init__(self, rows: Array) -> None:
         self._rows = rows
         self._ticks = np.empty(len(rows), np.int64)
+        self._doubted = np.zeros(len(rows), bool)
         self.count = 0
 
     @property
     def rows(self) -> Array:
         return self._rows[: self.count]
 
-    def add(self, rows: Array, ticks: Array) -> None:
+    def add(self, rows: Array, ticks: Array, doubted: Array | bool) -> None:
         room = slice(self.count, self.count + len(rows))
-        self._rows[room], self._ticks[room] = rows, ticks
+        self._rows[room], self._ticks[room], self._doubted[room] = rows, ticks, doubted
         self.count = room.stop
 
-    def by_pane(self, pane: int) -> Iterator[tuple[int, Selection, int]]:
+    def by_pane(self, pane: int, doubted: bool) -> Iterator[tuple[int, Selection, int]]:
         """The first tick of each pane that the block has rows to teach, those rows, and their number."""
-        ticks = self._ticks[: self.count]
+        ticks, others = self._ticks[: self.count], self._doubted[: self.count] != doubted
+        if others.all():
+            return
+        ticks = np.where(others, UNLEARNED, ticks) if others.any() else ticks
         if (first := only_pane(ticks, pane)) is not None:
             yield first, slice(None), self.count
             return
@@ -72,15 +76,15 @@ class Round:
         workers = [dealt] if isinstance(dealt, int) else self.blocks
         return all(self.blocks[w].count + count <= self._shape[0] for w in workers if w in self.blocks)
 
-    def add(self, rows: Array, ticks: Array, dealt: int | Array, labels: Labels | None) -> None:
-        """Without `labels`, the rows are only learned."""
+    def add(self, rows: Array, ticks: Array, dealt: int | Array, labels: Labels | None, doubted: Array | None) -> None:
+        """Without `labels`, the rows are only learned. `doubted` ones are summarised apart."""
         shares: dict[int, slice | Array] = (
             {dealt: slice(None)} if isinstance(dealt, int) else {w: dealt == w for w in np.unique(dealt).tolist()}
         )
         for worker, chosen in shares.items():
             if worker not in self.blocks:
                 self.blocks[worker] = Block(self._recycler.empty(self._shape, self.dtype))
-            self.blocks[worker].add(rows[chosen], ticks[chosen])
+            self.blocks[worker].add(rows[chosen], ticks[chosen], doubted is not None and doubted[chosen])
             if labels is not None:
                 places = np.arange(self._unscored_rows, self._unscored_rows + len(rows))
                 self.unscored.places.setdefault(worker, []).append(places[chosen])

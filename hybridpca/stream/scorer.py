@@ -18,12 +18,18 @@ from hybridpca.stream.lanes import Crew, done
 class VersionedScores(Scores):
     model_version: Array  # (rows,)
 
+    def of(self, rows: slice | Array) -> "VersionedScores":
+        return VersionedScores(*(column[rows] for column in vars(self).values()))
+
 
 class Stretch(NamedTuple):
-    """Consecutive rows of a block, and the model that scores them once it is ready."""
+    """Consecutive rows of a block, and the model that scores them once it is ready. The first `quiet` cannot alarm."""
 
     rows: slice
     model: Future[Model]
+    quiet: int = 0
+    # If they have been scored already.
+    scores: VersionedScores | None = None
 
 
 class Work(NamedTuple):
@@ -53,26 +59,41 @@ class Scorer:
         self._dispatch.drain()
         self._delivery.drain()
 
+    def score_now(self, worker: int, block: Ref, stretch: Stretch) -> VersionedScores:
+        scores: VersionedScores = self._workers.fetch(self._task(worker, block, [stretch]))[0]
+        return scores
+
     def _start(self, work: Sequence[Work], deliver: Callable[[list[VersionedScores]], None]) -> Future[None]:
-        tasks = []
-        for worker, block, stretches in work:
-            models = [self._on(worker, stretch.model.result()) for stretch in stretches]
-            spans = tuple(stretch.rows for stretch in stretches)
-            tasks.append(self._workers.submit(score_block, block, spans, *models, worker=worker))
-        return self._delivery.submit(lambda: deliver([self._workers.fetch(task) for task in tasks]))
+        tasks = [
+            self._task(worker, block, [s for s in stretches if s.scores is None]) for worker, block, stretches in work
+        ]
+
+        def finished(stretches: Sequence[Stretch], task: Ref | None) -> VersionedScores:
+            new = iter(() if task is None else self._workers.fetch(task))
+            return assemble([stretch.scores or next(new) for stretch in stretches], [s.rows for s in stretches])
+
+        return self._delivery.submit(lambda: deliver(list(map(finished, (part.stretches for part in work), tasks))))
+
+    def _task(self, worker: int, block: Ref, stretches: Sequence[Stretch]) -> Ref | None:
+        if not stretches:
+            return None
+        models = [self._on(worker, stretch.model.result()) for stretch in stretches]
+        spans = tuple((stretch.rows, stretch.quiet) for stretch in stretches)
+        return self._workers.submit(score_block, block, spans, *models, worker=worker)
 
     def _on(self, worker: int, model: Model) -> Ref:
-        if worker not in self._sent or self._sent[worker][0] is not model:
-            self._sent[worker] = model, self._workers.put(model, worker)
-        return self._sent[worker][1]
+        held = self._sent.get(worker)
+        if held is None or held[0] is not model:
+            held = self._sent[worker] = model, self._workers.put(model, worker)
+        return held[1]
 
 
-def score_block(rows: Array, spans: Sequence[slice], *models: Model) -> VersionedScores:
-    scored = []
-    for span, model in zip(spans, models, strict=True):
-        scores = model.score(rows[span])
-        scored.append(VersionedScores(**vars(scores), model_version=np.full(len(scores.spe), model.version)))
-    return assemble(scored, spans)
+def score_block(rows: Array, spans: Sequence[tuple[slice, int]], *models: Model) -> list[VersionedScores]:
+    return [scored(model, rows[span], quiet) for (span, quiet), model in zip(spans, models, strict=True)]
+
+
+def scored(model: Model, rows: Array, quiet: int = 0) -> VersionedScores:
+    return VersionedScores(**vars(model.score_rows(rows, quiet)), model_version=np.full(len(rows), model.version))
 
 
 def assemble(parts: Sequence[VersionedScores], places: Sequence[slice | Array], width: int = 0) -> VersionedScores:
@@ -82,9 +103,9 @@ def assemble(parts: Sequence[VersionedScores], places: Sequence[slice | Array], 
         return parts[0]
     count = sum(len(part.spe) for part in parts)
     components = np.full((count, width), np.nan, parts[0].components.dtype)
-    whole = VersionedScores(components, np.empty(count), np.empty(count), np.empty(count, bool), np.empty(count, int))
+    others = {name: np.empty(count, column.dtype) for name, column in vars(parts[0]).items() if name != "components"}
     for part, place in zip(parts, places, strict=True):
         components[place, : part.components.shape[1]] = part.components
-        for name in ("spe", "t2", "alarm", "model_version"):
-            getattr(whole, name)[place] = getattr(part, name)
-    return whole
+        for name, column in others.items():
+            column[place] = getattr(part, name)
+    return VersionedScores(components, **others)

@@ -33,6 +33,10 @@ class Panes(Generic[State]):
         """A row before this tick joins no open window: it is late."""
         return self.next_end - self._window.size
 
+    def items(self) -> Iterator[tuple[int, State]]:
+        """Each pane, with its first tick."""
+        return iter(self._panes.items())
+
     def held(self, tick: int) -> State | None:
         return self._panes.get(tick - tick % self._window.pane)
 

@@ -76,6 +76,16 @@ class Window:
         """The end of the earliest window that holds `tick`."""
         return ((tick - self.size) // self.slide + 1) * self.slide + self.size
 
+    def ticks(self, name: str, span: Span) -> int:
+        """Another span, which must be in this window's units."""
+        ticks, by_count = _parse(name, span)
+        if by_count != self.by_count or not ticks:
+            example = "1500rows" if self.by_count else "15min"
+            raise SettingError(
+                f"{name} is {span!r}, but must be above zero and in the window's units, such as {example!r}."
+            )
+        return ticks
+
     def bound(self, tick: int) -> np.datetime64 | int:
         """A tick as models report it."""
         return max(tick, 0) if self.by_count else np.datetime64(tick, "us")

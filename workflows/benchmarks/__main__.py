@@ -5,7 +5,7 @@ import platform
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from workflows.benchmarks import gpu, learning, methods, sketching, steps, untuned, wide
+from workflows.benchmarks import detection, gpu, learning, methods, sketching, steps, untuned, wide
 
 BENCHMARKS = {
     job.__name__: job
@@ -20,6 +20,7 @@ BENCHMARKS = {
         methods.hashing,
         methods.tsne,
         methods.methods,
+        detection.detection,
         gpu.gpu,
         untuned.shapes,
         untuned.commands,

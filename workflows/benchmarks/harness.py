@@ -107,8 +107,9 @@ def table(title: str, rates: dict[str, float], against: str, unit: str = "Rows a
     print()
 
 
-def verdict(what: str, measured: float, target: float) -> None:
-    print(f"- {what}: {measured:.2f}, target {target:g}: {'met' if measured >= target else 'MISSED'}", flush=True)
+def verdict(what: str, measured: float, target: float, most: bool = False) -> None:
+    met = measured <= target if most else measured >= target
+    print(f"- {what}: {measured:.2f}, target {target:g}: {'met' if met else 'MISSED'}", flush=True)
 
 
 @contextmanager

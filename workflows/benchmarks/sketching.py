@@ -26,8 +26,8 @@ def sketch():
     rates = race(
         {
             BARE: bare(X[:40_000]),
-            "`fit`, Dask array": (len(X), partial(pca.fit, lazy)),
-            "`fit`": (len(X), partial(pca.fit, X)),
+            "`fit`, Dask array": (len(X), lambda: pca.fit(lazy).model_),
+            "`fit`": (len(X), lambda: pca.fit(X).model_),
             "streamz, learning": (passes * len(X), streamed),
             "streamz, learning and scoring": (passes * len(X), partial(streamed, scored=True)),
         },

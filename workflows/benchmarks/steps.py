@@ -33,9 +33,9 @@ def exact_fit():
     rates = race(
         {
             BARE: bare(X[:40_000]),
-            "NumPy": (len(X), partial(pca.fit, X)),
-            "Dask": (len(X), partial(pca.fit, lazy)),
-            "NumPy, float64": (len(X), partial(HybridPCA(COMPONENTS).fit, double)),
+            "NumPy": (len(X), lambda: pca.fit(X).model_),
+            "Dask": (len(X), lambda: pca.fit(lazy).model_),
+            "NumPy, float64": (len(X), lambda: HybridPCA(COMPONENTS).fit(double).model_),
             "stream of five panes, 20,000 rows a slide": (8 * len(X), partial(panes, passes=8)),
             "scikit-learn PCA refitted at each slide": (20_000, partial(peer.fit, X)),
         },
