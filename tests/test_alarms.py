@@ -1,5 +1,7 @@
 """Limits, contributions, lags and alignment of single models."""
 
+import pickle
+
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -75,6 +77,15 @@ def test_limits_are_the_same_through_dask_and_partial_fit_and_travel_in_the_snap
         assert other.model_.limits.distance == pytest.approx(model.limits.distance)
     save_model(model, tmp_path)
     np.testing.assert_array_equal(load_model(tmp_path).score(X).score, model.score(X).score)
+
+
+def test_a_pickled_estimator_has_its_limits_but_no_input_rows():
+    X = heavy_tailed(5000, 20)
+    stored = pickle.dumps(HybridPCA(4).fit(X[:4990]))
+    assert X[1234].tobytes() not in stored
+    restored, whole = pickle.loads(stored), HybridPCA(4).fit(X).model_
+    assert restored.model_.limits == HybridPCA(4).fit(X[:4990]).model_.limits
+    assert restored.partial_fit(X[4990:]).model_.limits.distance == pytest.approx(whole.limits.distance, rel=0.05)
 
 
 def test_the_mean_error_rule():
@@ -184,7 +195,7 @@ def test_lags_reach_across_files_and_workers(tmp_path, workers):
     np.testing.assert_allclose(output.score, model.score(X).score)
     assert model.score(X[9], before=X[:9]).score == pytest.approx(output.score[9])
     assert model.contributions(X).shape == model.inverse_transform(model.transform(X)).shape == X.shape
-    assert "x0[-1]" in command("inspect", tmp_path / "s") or "[-2]" in command("inspect", tmp_path / "s")
+    assert "[-1]" in command("inspect", tmp_path / "s")
     with pytest.raises(InputError, match="needs the 2 before it"):
         model.score(X[9])
 

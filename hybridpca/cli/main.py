@@ -110,8 +110,8 @@ def rebaseline(url: str, config: Path | None) -> None:
 
     Store(url, storage_options(config)).request_rebaseline()
     click.echo(
-        f"Asked. A job that monitors into {shown(url)} hears it within seconds, and so does one that starts from the "
-        "latest model there."
+        f"Asked. A job that monitors into {shown(url)} hears it within seconds, or else the next one that has it as "
+        "both --store and --init."
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from hybridpca.cluster import memory
 from hybridpca.cluster.workers import LocalWorkers, on_whole
 from hybridpca.core import blas_threads
+from hybridpca.core.calibration import Calibration, Scored
 from hybridpca.core.devices import require_device
 from hybridpca.core.embedding import with_map
 from hybridpca.core.factor import Factor, condense, join
@@ -50,12 +51,20 @@ class BatchFit:
         self._sampling = spec.sampling(width)
         self._sample: Sample = ()
         self._calibrated = True
+        self._calibration = Calibration(spec.false_alarm_rate)
+        self._earlier_scores: tuple[Scored, ...] = ()
         self.learns = spec.method != "hashing"
         self._model: Model | None = None if self.learns else hashing_model(spec, width, names)
 
     def __getstate__(self) -> dict[str, Any]:
+        # A stored estimator must not give away input rows, so the scores that they gave stand in for the sample.
+        without_rows: dict[str, Any] = {}
+        if self._sample and self.spec.method == "pca":
+            self.calibrated_model()
+            without_rows = {"_sample": (), "_earlier_scores": self._calibration.parts}
         return {
             **self.__dict__,
+            **without_rows,
             "_tiles": [tile.compute() for tile in self._tiles or ()] if self._on_dask else self._tiles,
         }
 
@@ -106,7 +115,8 @@ class BatchFit:
         model = self.model()
         if not self._calibrated:
             folds = self._on_covariance(partial(calibration_by_folds, spec=self.spec), model, self._sample)
-            model = self._model = folds.applied_to(model)
+            self._calibration = replace(folds, parts=self._earlier_scores).like(model).plus(*folds.parts)
+            model = self._model = self._calibration.applied_to(model)
             self._calibrated = True
         return model
 

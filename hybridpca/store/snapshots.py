@@ -117,14 +117,16 @@ class Store:
 
     def adopt(self, model: Model) -> Model:
         """`model` under the version that it has in this store, published first if it is from elsewhere."""
+        return model if self.holds(model) else self.publish(model)
+
+    def holds(self, model: Model) -> bool:
         try:
             stored = self.read(model.version).model
         except SnapshotNotFoundError:
-            return self.publish(model)
-        same = stored.method == model.method and all(
+            return False
+        return (stored.method, stored.limits, stored.whiten) == (model.method, model.limits, model.whiten) and all(
             np.array_equal(getattr(stored, name), getattr(model, name)) for name in model.array_names
         )
-        return stored if same else self.publish(model)
 
     def request_rebaseline(self) -> None:
         request = RebaselineRequest(uuid.uuid4().hex, self.read().model.version)

@@ -77,7 +77,7 @@ class LiveJob:
         self._lock = threading.RLock()
         self._busy_seconds = 0.0
         self._monitor: Monitor | None = None
-        self._reached = self._judged_until = BEFORE_ALL
+        self._reached = BEFORE_ALL
         self._receipts: deque[tuple[int, Callable[[], None]]] = deque()
 
     @property
@@ -111,7 +111,7 @@ class LiveJob:
                     if self._scores.scorer.idle:
                         self._feeder.score_waiting({})
                     if self._monitor is not None:
-                        self._monitor.act(self._feeder.send)
+                        self._monitor.act()
                     self._advance(until)
             finally:
                 self._lock.release()
@@ -158,12 +158,8 @@ class LiveJob:
         self._feeder = Feeder(self._crew.workers, self._learner, self._scores, self._plan.window.pane)
         self._lagger = Lagger(self._plan.spec.lags, width)
         if self._plan.watch is not None:
-            self._monitor = Monitor(
-                self._plan,
-                self._learner,
-                RebaselineRequests(self._versions, self._plan.init, self.rebaseline),
-                self._report,
-            )
+            requests = RebaselineRequests(self._versions, self._plan.init, self.rebaseline)
+            self._monitor = Monitor(self._plan, self._learner, requests, self._report, self._feeder.send)
         self._intake.settle(width)
 
     def _report(self, event: Event) -> None:
@@ -210,7 +206,7 @@ class LiveJob:
         while start < count:
             stop = start + self._piece_rows(batch.X, start, int(ticks[start]))
             if self._monitor is not None:
-                stop = start + self._rows_to_judge(ticks[start:stop])
+                stop = start + self._monitor.rows_to_judge(ticks[start:stop])
             piece = batch if stop - start == count else rows_of(batch, slice(start, stop))
             self._take_piece(piece, ticks[start:stop], folded)
             start = stop
@@ -249,13 +245,6 @@ class LiveJob:
             most = min(most, self._plan.window.first_end_after(tick) - tick)
         return min(most, self._learner.refresh.rows_left)
 
-    def _rows_to_judge(self, ticks: Array) -> int:
-        """Up to the end of a slide, so that a large batch is monitored as small ones would be."""
-        timely = ticks[ticks != UNLEARNED]
-        end = self._plan.window.first_end_after(max(int(timely[0]), self._judged_until)) if len(timely) else AFTER_ALL
-        self._judged_until = max(self._judged_until, end - self._plan.window.slide if len(timely) else BEFORE_ALL)
-        return int(np.argmax(np.append((ticks >= end) & (ticks != UNLEARNED), True)))
-
     def _take_piece(self, piece: Batch, ticks: Array, folded: Tally | None) -> None:
         rows, unready, doubted = piece.X, np.zeros(len(ticks), bool), None
         if self._plan.spec.lags:
@@ -277,12 +266,12 @@ class LiveJob:
         if folded is None or labels is not None:
             self._feeder.stage(rows, ticks if folded is None else np.full(len(rows), UNLEARNED), dealt, labels, doubted)
         if self._monitor is not None:
-            self._monitor.act(self._feeder.send)
+            self._monitor.act()
 
     def _judge(self, monitor: Monitor, piece: Batch, rows: Array, ticks: Array, unready: Array) -> Verdict | None:
         """A monitor scores here and now, since the outcome decides what the workers get. None before it has a model."""
         stamps = ticks if piece.times is None else piece.times
-        monitor.begin(ticks[ticks != UNLEARNED], stamps, self._feeder.send)
+        monitor.begin(ticks[ticks != UNLEARNED], stamps)
         if (model := self._scores.ready_model()) is None:
             return None
         known = Rows(rows.__getitem__, ticks, stamps, unready, piece.partition, piece.keys)

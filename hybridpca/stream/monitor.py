@@ -1,11 +1,12 @@
 """Decides which scored rows a model may learn, and when a change has become the new normal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from hybridpca.cluster.tally import Selection
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
 from hybridpca.stream.incidents import Alarms, Event, NewNormal, as_bound, silenced
@@ -17,7 +18,7 @@ from hybridpca.stream.rounds import UNLEARNED
 from hybridpca.stream.scorer import VersionedScores, assemble
 from hybridpca.stream.sequences import Sequences
 from hybridpca.stream.stream_limits import Watched
-from hybridpca.windows.changes import Change, Spell
+from hybridpca.windows.changes import Change, Spell, run_at_end
 from hybridpca.windows.panes import Contents
 from hybridpca.windows.watermark import BEFORE_ALL
 
@@ -51,23 +52,30 @@ class Verdict(NamedTuple):
 
 class Monitor:
     def __init__(
-        self, plan: Plan, learner: Learner, requests: RebaselineRequests, report: Callable[[Event], None]
+        self,
+        plan: Plan,
+        learner: Learner,
+        requests: RebaselineRequests,
+        report: Callable[[Event], None],
+        send_waiting: Callable[[], None] = lambda: None,
     ) -> None:
+        """`send_waiting` must bring all the rows that have been judged into the panes."""
+        self._send_waiting = send_waiting
         assert plan.watch is not None
         self._plan, self._watch = plan, plan.watch
         self._learner = learner
         self._report = report
         self._alarms = Sequences(lambda *sequence: Alarms(self._watch.smooth, report, *sequence), Alarms.close)
-        self._changes = Sequences(lambda *_: Change(plan.spec.false_alarm_rate))
-        # The changes that are under way, with the ticks at which they began.
+        gap = int(_GAP_SHARE * self._watch.accept_after)
+        self._changes = Sequences(lambda *_: Change(plan.spec.false_alarm_rate, gap))
+        # The changes that are under way, with the tick that the stream had reached at their last rows.
         self._lasting: dict[Change, int] = {}
-        self._spell = Spell(int(_GAP_SHARE * self._watch.accept_after))
-        self._doubts = False
+        self._spell, self._longest_gap = Spell(gap), gap
         self._watched = Watched()
         # A model keeps no rows out until it has seen half a window.
         self._guarding = plan.init is not None
         self._first_tick: int | None = None
-        self._reached = BEFORE_ALL
+        self._reached = self._reached_before = BEFORE_ALL
         self._stamp: Any = 0
         self._last_rows = plan.init.n_samples if plan.init else 0
         # After a new normal there are no alarms until a model of it has been asked for, and is ready.
@@ -79,13 +87,17 @@ class Monitor:
         self.requests = requests
         learner.guard = self
 
-    @property
-    def next_acceptance(self) -> int | None:
-        """The tick at which the oldest change will have lasted long enough."""
-        if not self._lasting:
-            return None
-        since = min(self._lasting.values())
-        return min(since, since if self._spell.since is None else self._spell.since) + self._watch.accept_after
+    def rows_to_judge(self, ticks: Array) -> int:
+        """How many of the next rows may be judged together: up to where a window ends or a change may be accepted."""
+        if not (timely := ticks != UNLEARNED).any():
+            return len(ticks)
+        first = int(ticks[timely.argmax()])
+        starts = (since for since in (self._spell.since, *(c.since for c in self._lasting)) if since is not None)
+        deadlines = [since + self._watch.accept_after for since in (first, *starts)]
+        end = min(
+            self._plan.window.first_end_after(max(first, self._reached - 1)), *(d for d in deadlines if d > first)
+        )
+        return int(np.argmax(np.append(timely & (ticks >= end), True)))
 
     @property
     def _changing(self) -> bool:
@@ -97,11 +109,11 @@ class Monitor:
             awaited is None or (awaited.done() and model.version >= awaited.result().version)
         )
 
-    def begin(self, ticks: Array, stamps: Array, send_waiting: Callable[[], None]) -> None:
+    def begin(self, ticks: Array, stamps: Array) -> None:
         """Call before rows are scored, with the ticks of those that are in time to be learned."""
         self._stamp = stamps[0]
-        self.act(send_waiting)
-        self._stamp, pane = stamps[-1], self._plan.window.pane
+        self.act()
+        self._stamp, self._reached_before, pane = stamps[-1], self._reached, self._plan.window.pane
         if len(ticks):
             self._first_tick = int(ticks.min()) if self._first_tick is None else self._first_tick
             self._reached = max(self._reached, int(ticks.max()) + 1)
@@ -117,52 +129,70 @@ class Monitor:
             (alarms.follow(scores.of(own), rows.stamps[own]), own)
             for alarms, own in self._alarms.split(rows.partition, keys)
         ]
-        scores, doubted = assemble([part for part, _ in parts], [own for _, own in parts]), np.zeros(count, bool)
-        # A late row has no tick of its own.
-        guarding, ticks = trusted and self._guarding, np.minimum(rows.ticks, self._reached)
-        for change, own in self._changes.split(rows.partition, keys) if guarding else ():
-            doubted[own] = change.follow(scores.alarm[own], ticks[own])
-            self._lasting.pop(change, None)
-            self._lasting |= {} if change.since is None else {change: change.since}
-        self._spell.follow(doubted, ticks)
-        self._doubts |= bool(doubted.any())
+        scores = assemble([part for part, _ in parts], [own for _, own in parts])
+        guarding, (changed, doubted) = trusted and self._guarding, np.zeros((2, count), bool)
+        if guarding and len(timely := np.flatnonzero(rows.ticks != UNLEARNED)):
+            sequences = self._changes.split(rows.partition, None if keys is None else keys[timely])
+            changed[timely], doubted[timely] = self._follow(sequences, scores.alarm[timely], rows.ticks[timely])
         if trusted:
-            self._watched.add(model, statistics[~(doubted | rows.unready)])
-        self._note_strays(model, guarding & scores.alarm & alone.alarm & ~doubted, alone.score, rows)
-        return Verdict(scores, ~(rows.unready | doubted | (scores.alarm & guarding)), doubted & ~rows.unready)
+            self._watched.add(model, statistics[~(changed | rows.unready)])
+        self._note_strays(model, guarding & alone.alarm & ~changed, alone.score, rows)
+        # Smoothing may hide a spike, but the model must not learn it.
+        kept_out = rows.unready | changed | ((scores.alarm | alone.alarm) & guarding)
+        return Verdict(scores, ~kept_out, doubted & ~rows.unready)
+
+    def _follow(
+        self, sequences: Iterable[tuple[Change, Selection]], alarms: Array, ticks: Array
+    ) -> tuple[Array, Array]:
+        """Which rows are within a change, and which within one that is still under way."""
+        changed, lasting = np.zeros((2, len(ticks)), bool)
+        for change, own in sequences:
+            within = changed[own] = change.follow(alarms[own], ticks[own])
+            lasting[own] = np.arange(len(within)) >= len(within) - run_at_end(within)
+            if self._lasting.pop(change, None) is not None and not within.all():
+                self._drop_doubted()
+            if change.since is not None:
+                self._lasting[change] = self._reached
+        self._spell.follow(changed, np.maximum(ticks, self._reached_before))
+        return changed, lasting
+
+    def _drop_doubted(self) -> None:
+        """When a change has ended. Its rows are summarised with those of any others, which have to go too."""
+        self._send_waiting()
+        for _, pane in self._learner.panes.items():
+            pane.drop_doubted()
 
     def _note_strays(self, model: Model, strays: Array, score: Array, rows: Rows) -> None:
-        """Let stray alarms count for the weights of the distance, each shrunk to the limit.
+        """Let stray alarms count for the weights of the distance, each shrunk to a distance of 1 / rate.
 
-        A flag that is set now and then would otherwise lose its variance by being kept out, and alarm ever louder
-        until the limit had risen above everything else.
+        A direction's variance then keeps growing only if it alarms more often than the rate allows. Otherwise a flag
+        that is set now and then would lose its variance by being kept out, and alarm for ever.
         """
         # A run of alarms may be the onset of a fault.
         beside = np.convolve(strays, [1, 0, 1])[1:-1]
         chosen = np.flatnonzero(strays & (beside == 0) & (rows.ticks != UNLEARNED))
         if model.weighs_residual and len(chosen):
-            shrunk = (rows.values(chosen) - model.mean) / np.sqrt(score[chosen, None])
+            excess = score[chosen, None] * (model.limits.distance * self._plan.spec.false_alarm_rate)
+            shrunk = (rows.values(chosen) - model.mean) / np.sqrt(np.maximum(excess, 1))
             pane = self._learner.panes.at(int(rows.ticks[chosen[-1]]))
             pane.strays = pane.strays + shrunk.T @ shrunk
 
-    def act(self, send_waiting: Callable[[], None]) -> None:
-        """Call after each judged set of rows. `send_waiting` must bring all of them into the panes."""
-        panes, deadline = self._learner.panes, self.next_acceptance
+    def act(self) -> None:
+        """Call after each judged set of rows."""
+        panes, oldest = self._learner.panes, self._reached - self._longest_gap
+        if min(self._lasting.values(), default=oldest) < oldest:
+            # A sequence that has fallen silent must not hold up the others.
+            self._lasting = {change: heard for change, heard in self._lasting.items() if heard >= oldest}
+            self._drop_doubted()
+        spell = 0 if self._spell.since is None else self._reached - self._spell.since
         if self.requests.take():
-            send_waiting()
             self._accept("rebaseline")
-        elif deadline is not None and self._reached >= deadline:
-            send_waiting()
+        elif any(max(change.age, spell) >= self._watch.accept_after for change in self._lasting):
             self._accept("accept_after")
-        elif self._doubts and deadline is None:
-            send_waiting()
-            for _, pane in panes.items():
-                pane.drop_doubted()
-            self._doubts = False
         if self._relearning and (contents := panes.oldest()):
             enough = min(self._last_rows // 2, max(_ROWS_A_FEATURE * self._learner.width, _LEAST_ROWS))
             if sum(pane.seen for pane in contents.panes) >= enough:
-                send_waiting()
+                self._send_waiting()
                 self._learner.refresh_now(self._reached)
 
     def close(self) -> None:
@@ -193,10 +223,11 @@ class Monitor:
             self._relearning, self._relearned = False, model
 
     def _accept(self, cause: Literal["accept_after", "rebaseline"]) -> None:
+        self._send_waiting()
         for _, pane in self._learner.panes.items():
             pane.accept_doubted(only=cause == "rebaseline")
         if cause == "rebaseline":
-            self._first_tick = min(self._lasting.values(), default=None)
+            self._first_tick = min((c.since for c in self._lasting if c.since is not None), default=None)
         self.close()
         self._changes.states.clear()
         self._spell.since = None

@@ -27,11 +27,8 @@ class MonitoredReplay(Replay):
         self._scorer = scorer
         self._stamps = stamps
 
-    def _most_rows(self, ticks: Array, start: int) -> int:
-        # A change that begins in a stretch cannot then have lasted too long by its end.
-        assert self._plan.watch is not None
-        deadline = self._monitor.next_acceptance or int(ticks[start]) + self._plan.watch.accept_after
-        return max(int(np.searchsorted(ticks, deadline)), start + 1)
+    def _most_rows(self, ticks: Array) -> int:
+        return self._monitor.rows_to_judge(ticks)
 
     def _teach(
         self, block: Loaded, rows: slice, ticks: Array, model: Future[Model] | None, quiet: int
@@ -39,7 +36,7 @@ class MonitoredReplay(Replay):
         own = block._replace(labels=block.labels[rows], n_rows=len(ticks))
         monitor, stamps = self._monitor, self._stamps(own, self.rows + rows.start)
         monitor.requests.poll()
-        monitor.begin(ticks, stamps, _nothing)
+        monitor.begin(ticks, stamps)
         if (model := self._learner.promised or model) is None:
             return super()._teach(block, rows, ticks, model, quiet)
         scores = self._scorer.score_now(block.worker, block.rows, Stretch(rows, model, quiet))
@@ -56,9 +53,5 @@ class MonitoredReplay(Replay):
             tasks += pane.learned.add(block.worker, block.rows, rows.start + chosen, len(chosen))
         if len(chosen := np.flatnonzero(verdict.doubted)):
             tasks += pane.doubted.add(block.worker, block.rows, rows.start + chosen, len(chosen))
-        monitor.act(_nothing)
+        monitor.act()
         return verdict.scores, tasks
-
-
-def _nothing() -> None:
-    """No rows wait on the driver."""

@@ -19,7 +19,7 @@ class RebaselineRequests:
         self._polled = time.monotonic()
         self._last = versions.store.rebaseline_request() if versions.store else None
         # A request that no job has heard yet concerns the model that this one starts from.
-        if self._last is not None and init is not None and self._last.version == init.version:
+        if versions.store and self._last and init and self._last.version == init.version and versions.store.holds(init):
             self._asked.set()
 
     def poll(self) -> None:

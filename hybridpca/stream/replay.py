@@ -47,7 +47,7 @@ class Replay:
         self._close_windows(AFTER_ALL)
         self._in_flight.drain()
         self._learner.lane.drain()
-        if self._learner.promised is None and not (self._plan.watch and self._first):
+        if self._learner.promised is None and not (self._plan.watch and self._first and self.rows):
             raise InputError(
                 f"No window of the {self.rows:,} rows has the {self._plan.fewest_rows} that a model takes. "
                 "Choose a longer window or fewer components."
@@ -63,7 +63,8 @@ class Replay:
             tick = int(ticks[start])
             self._close_windows(tick)
             pane_end = int(np.searchsorted(ticks, tick - tick % window.pane + window.pane))
-            stop = min(pane_end, start + learner.refresh.rows_left, self._most_rows(ticks, start))
+            stop = min(pane_end, start + learner.refresh.rows_left)
+            stop = start + self._most_rows(ticks[start:stop])
             model, quiet = learner.promised or self._first, min(max(block.unready, start), stop) - start
             scores, added = self._teach(block, slice(start, stop), ticks[start:stop], model, quiet)
             # A model has seen the rows from before it, so they raise no alarm.
@@ -84,8 +85,8 @@ class Replay:
             else []
         )
 
-    def _most_rows(self, ticks: Array, start: int) -> int:
-        """Where a stretch that begins at `start` must end, at the latest."""
+    def _most_rows(self, ticks: Array) -> int:
+        """How many of the next rows of a pane may be taken together."""
         return len(ticks)
 
     def _teach(

@@ -8,14 +8,28 @@ _RECENT_ROWS = 100
 _SPELL_SHARE = 0.25
 
 
-class Change:
-    """One begins when many of a sequence's last 100 rows have alarmed, and ends when few have."""
+def run_at_end(flags: Array) -> int:
+    """How many of the last `flags` are set."""
+    return int(np.argmin(np.append(flags[::-1], False)))
 
-    def __init__(self, false_alarm_rate: float) -> None:
+
+class Change:
+    """One begins when many of a sequence's last 100 rows have alarmed, and ends when few have.
+
+    A pause in the rows longer than `longest_gap` does not count towards its age.
+    """
+
+    def __init__(self, false_alarm_rate: float, longest_gap: int) -> None:
+        self._longest_gap = longest_gap
         self._begins, self._ends = _RECENT_ROWS * np.maximum([0.3, 0.1], np.array([5, 2]) * false_alarm_rate)
         self._alarms, self._ticks = np.zeros(_RECENT_ROWS, bool), np.zeros(_RECENT_ROWS, np.int64)
         # The tick of the first alarm of the change that is under way.
         self.since: int | None = None
+
+    @property
+    def age(self) -> int:
+        """By its own rows, which may lag those of other sequences."""
+        return 0 if self.since is None else int(self._ticks[-1]) + 1 - self.since
 
     def follow(self, alarms: Array, ticks: Array) -> Array:
         """Which of the next rows are within a change."""
@@ -28,11 +42,16 @@ class Change:
         decided = np.where((recent >= self._begins) | (recent <= self._ends), np.arange(len(recent)), -1)
         last = np.maximum.accumulate(decided)
         within = np.where(last < 0, self.since is not None, recent[last] >= self._begins)
+        counted = _RECENT_ROWS - 1
         if not within[-1]:
             self.since = None
-        elif self.since is None or not within.all():
-            began = len(within) - int(np.argmin(np.append(within[::-1], False))) + 1
-            self.since = int(ticks[began + alarms[began:].argmax()])
+            return within
+        if self.since is None or not within.all():
+            began = len(within) - run_at_end(within) + 1
+            counted = began + int(alarms[began:].argmax())
+            self.since = int(ticks[counted])
+        gaps = np.diff(np.maximum.accumulate(ticks[counted:]))
+        self.since += int(gaps[gaps > self._longest_gap].sum())
         return within
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hybridpca import Batch, HybridPCA, NewNormal, Window, load_model
+from hybridpca import Batch, HybridPCA, NewNormal, Window, load_model, save_model
+from hybridpca.errors import InputError
 from hybridpca.windows.changes import Change
 from tests.support import assert_is_pca_of, command, correlated, pipeline, seconds
 
@@ -77,6 +78,18 @@ def test_a_change_that_lasts_becomes_the_new_normal(accept_after, rows, options)
 def test_a_change_that_comes_and_goes_is_accepted_too():
     _, _, events = monitored(with_fault(9000, (np.arange(9000) > 2000) & (np.arange(9000) % 500 < 250)))
     assert [cause for _, cause in new_normals(events)] == ["accept_after"]
+
+
+@pytest.mark.parametrize("other_partition", [0, 1])
+def test_a_pause_after_a_fault_does_not_make_it_last(other_partition):
+    X, times = with_fault(9000, slice(2500, 3000)), np.r_[:3000, 50_000:56_000]
+    source, node, models = pipeline(4, Window("1000s", out_of_order="0s", idle_after="0s"), partitions=2, monitor=True)
+    events = node.events.sink_to_list()
+    for rows in np.split(np.arange(9000), 900):
+        source.emit(Batch(X[rows], seconds(times[rows]), other_partition * (rows[0] >= 3000)))
+    node.flush()
+    assert not new_normals(events)
+    assert len(models) >= 7 and max(abs(model.mean[3]) for model in models) < 0.2
 
 
 def test_separate_faults_are_not():
@@ -160,7 +173,7 @@ def test_lags_follow_each_key_across_batches_and_workers(clients, routing, monit
 
 def test_a_change_is_found_alike_in_any_batches():
     alarms = np.random.default_rng(0).random(3000) < np.repeat([0.01, 0.6, 0.01, 0.2, 0.01, 0.9], 500)
-    ticks, whole, in_parts = np.arange(3000), Change(0.01), Change(0.01)
+    ticks, whole, in_parts = np.arange(3000), Change(0.01, 750), Change(0.01, 750)
     within = whole.follow(alarms, ticks)
     parts = [in_parts.follow(alarms[part], part) for part in np.array_split(ticks, 171)]
     np.testing.assert_array_equal(np.concatenate(parts), within)
@@ -200,3 +213,78 @@ def test_a_request_waits_for_a_job_that_starts_from_that_model(tmp_path):
     assert "New normal at row 0" in command(*job)
     assert "New normal" not in command(*job)
     assert load_model(tmp_path / "s").mean[3] > 5.5
+
+
+@pytest.fixture(scope="module")
+def init():
+    return HybridPCA(4).fit(correlated(3000, 12)).model_
+
+
+def watch(batches, window, **options):
+    source, node, models = pipeline(4, window, monitor=True, **options)
+    scored, events = node.scores.sink_to_list(), node.events.sink_to_list()
+    for batch in batches:
+        source.emit(batch)
+    node.flush()
+    return np.concatenate([scores.alarm for scores in scored]), models, new_normals(events)
+
+
+def test_a_spike_that_smoothing_hides_is_not_learned(init):
+    X = with_fault(4000, slice(2300, 2700))
+    X[1500, 3] += 1000
+    alarms, _, _ = monitored(X, smooth=5, init=init)
+    assert not alarms[1500] and alarms[2302:2700].all()
+
+
+def test_an_alarm_before_a_pause_does_not_backdate_a_fault_after_it(init):
+    X, times = with_fault(2400, np.r_[1190, 1205:1600]), seconds(np.r_[:1200, 36_000:37_200])
+    batches = (Batch(X[rows], times[rows]) for rows in np.split(np.arange(2400), 240))
+    alarms, _, accepted = watch(batches, Window("10min"), init=init)
+    assert alarms[1205:1600].all() and not accepted
+
+
+def test_a_partition_with_a_backlog_has_its_own_clock(init):
+    X = with_fault(2600, slice(2100, 2300))
+    behind = (Batch(X[2000 + rows], seconds(rows), 1) for rows in np.split(np.arange(600), 12))
+    batches = [Batch(X[:2000], seconds(np.arange(2000))), *behind]
+    alarms, _, accepted = watch(batches, Window("10min"), init=init, partitions=2)
+    assert alarms[2100:2300].all() and not accepted
+
+
+def test_a_key_that_fails_and_falls_silent_holds_up_nothing(init):
+    X = with_fault(6000, np.r_[:50, 3100:3400])
+    batches = (Batch(rows, keys="alive" if index else "dead") for index, rows in enumerate(np.split(X, 120)))
+    alarms, models, accepted = watch(batches, Window("1000rows"), init=init, smooth=3)
+    assert alarms[3101:3400].all() and not accepted and len(models) >= 5
+
+
+@pytest.mark.parametrize("batch_rows", [50, 4000])
+def test_a_fault_that_has_ended_is_no_part_of_a_new_normal(init, batch_rows):
+    X = with_fault(4000, slice(1000, None))
+    X[100:200, 7] += 50
+    _, models, events = monitored(X, Window("2000rows"), batch_rows, init=init, accept_after="500rows")
+    ((when, _),) = new_normals(events)
+    assert 1430 < when < 1550 and max(abs(model.mean[7]) for model in models) < 0.2
+
+
+def test_frequent_spikes_dull_the_monitor_only_until_their_direction_is_learned(init):
+    X = with_fault(30_000, slice(28_300, 28_400))
+    X[1000::50, 7] += 1000
+    alarms, models, _ = monitored(X, init=init, batch_rows=1000)
+    assert alarms[1000:8000:50].all() and alarms[28_300:28_400].all() and models[-1].limits.distance < 100
+
+
+def test_an_input_without_rows_is_refused(tmp_path, init):
+    save_model(init, tmp_path / "s")
+    pd.DataFrame(np.empty((0, 12))).add_prefix("x").to_parquet(tmp_path / "none.parquet")
+    with pytest.raises(InputError, match="0 rows"):
+        command(
+            "monitor",
+            tmp_path / "none.parquet",
+            "--store",
+            tmp_path / "s",
+            "--init",
+            tmp_path / "s",
+            "--window",
+            "99rows",
+        )
