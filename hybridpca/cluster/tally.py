@@ -39,6 +39,15 @@ class Placed(NamedTuple):
     thin: bool = False
 
 
+class Here(NamedTuple):
+    """A sample in this process, which goes to a worker only if one needs it."""
+
+    sample: Sample
+
+
+SamplePart: TypeAlias = Ref | Here
+
+
 class Site:
     """Where and how a job summarises. It refuses a job that its workers cannot hold."""
 
@@ -94,7 +103,7 @@ class Site:
         return [tally.as_factor() if few else tally.as_moments() for tally in tallies]
 
     def solve(
-        self, summary: Placed, previous: Model | None, samples: Sequence[Ref], strays: Array | float = 0
+        self, summary: Placed, previous: Model | None, samples: Sequence[SamplePart], strays: Array | float = 0
     ) -> Model:
         """The model, with limits that are not yet calibrated."""
         # Rows are dealt evenly, so solves take turns too.
@@ -104,15 +113,20 @@ class Site:
         )
         if self.spec.method == "tsne":
             pca, before = workers.put(model, worker), previous and workers.put(previous, worker)
-            model = workers.fetch(workers.submit(with_map, pca, self.spec, before, *samples, worker=worker))
+            model = workers.fetch(
+                workers.submit(with_map, pca, self.spec, before, *self._placed(samples, worker), worker=worker)
+            )
         return model
 
-    def folds(self, summary: Placed, model: Model, samples: Sequence[Ref], weight: float = 1) -> Calibration:
+    def folds(self, summary: Placed, model: Model, samples: Sequence[SamplePart], weight: float = 1) -> Calibration:
         """From the sampled rows of a summary, in which each row has `weight`."""
         task = partial(calibration_by_folds, spec=self.spec, weight=weight)
-        refs = self.workers.put(model, summary.worker), *samples
+        refs = self.workers.put(model, summary.worker), *self._placed(samples, summary.worker)
         calibration: Calibration = self._on_covariance(task, summary, summary.worker, *refs)
         return calibration
+
+    def _placed(self, samples: Sequence[SamplePart], worker: int) -> list[Ref]:
+        return [self.workers.put(part.sample, worker) if isinstance(part, Here) else part for part in samples]
 
     def _on_covariance(self, task: Callable[..., Any], summary: Placed, worker: int, *refs: Ref) -> Any:
         workers, home = self.workers, summary.worker
@@ -143,10 +157,9 @@ class Tally:
         self.count = 0
 
     @property
-    def sample(self) -> list[Ref]:
+    def sample(self) -> list[SamplePart]:
         """The parts of a sample of the rows, if the model needs one."""
-        here = [self._site.workers.put(self._sample_here, 0)] if self._sample_here else []
-        return [*self._samples.values(), *here]
+        return [*self._samples.values(), *([Here(self._sample_here)] if self._sample_here else [])]
 
     @property
     def factor_rows(self) -> float:
@@ -169,8 +182,8 @@ class Tally:
         seen, self._seen = self._seen, self.count
         return self._first_place + seen if seen < self.count else None
 
-    def add(self, worker: int, block: Ref, selection: Selection, count: int) -> list[Ref]:
-        """Add `count` selected rows of a block that `worker` holds. Returns the tasks."""
+    def add(self, worker: int, block: Ref, selection: Selection, count: int, here: Array | None = None) -> list[Ref]:
+        """Add `count` selected rows of a block that `worker` holds, and perhaps is `here` too. Returns the tasks."""
         site, submit = self._site, self._site.workers.submit
         place, self.count = self._first_place + self.count, self.count + count
         if self._budget is None and self._every <= 1 and self.count >= site.thin_rows:
@@ -178,7 +191,9 @@ class Tally:
         else:
             part = submit(fold_block, block, selection, self._every, site.spec.precision, site.seed(), worker=worker)
             tasks = self._absorb(worker, part, count / max(self._every, 1))
-        if self._sampling.wants(place, count, self.count):
+        if here is not None and isinstance(selection, slice):
+            self._draw_here(here[selection])
+        elif self._sampling.wants(place, count, self.count):
             arguments = self._samples.get(worker), block, selection, place, self.count, *self._sampling
             self._samples[worker] = submit(sample_block, *arguments, worker=worker)
             tasks = [*tasks, self._samples[worker]]
@@ -186,13 +201,15 @@ class Tally:
 
     def fold_here(self, rows: Array) -> bool:
         """Add rows that are in this process, if folding them here costs less than copying them for a worker would."""
-        sampling, count = self._sampling, self.count + len(rows)
         if not self._here.add(rows, self._every):
             return False
-        if drawn := sampling.draw(rows, self._first_place + self.count, count):
-            self._sample_here = sampling.pool(self._sample_here, drawn)
-        self.count = count
+        self.count += len(rows)
+        self._draw_here(rows)
         return True
+
+    def _draw_here(self, last_rows: Array) -> None:
+        if drawn := self._sampling.draw(last_rows, self._first_place + self.count - len(last_rows), self.count):
+            self._sample_here = self._sampling.pool(self._sample_here, drawn)
 
     def send_folded(self, worker: int, least_bytes: int = 0) -> list[Ref]:
         """Hand what was folded here to the workers. Returns the tasks."""

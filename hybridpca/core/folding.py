@@ -42,7 +42,7 @@ def fold(rows: Any, every: float, precision: str, seed: Seed, first_row: int = 0
 
 
 def random_signs(rng: np.random.Generator, shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
-    return (2 * rng.integers(2, size=shape, dtype=np.int8) - 1).astype(dtype)
+    return np.asarray(np.copysign(1, rng.random(shape, np.float32) - 0.5), dtype)
 
 
 def _members(count: int, buckets: int, rng: np.random.Generator) -> Array:
@@ -51,9 +51,8 @@ def _members(count: int, buckets: int, rng: np.random.Generator) -> Array:
     So neighbouring rows, which are often alike, do not meet, and nor do rows that are one period apart.
     """
     runs = 4 * -(-count // (4 * buckets))
-    members = np.arange(buckets)[:, None] + rng.integers(buckets, size=runs)
-    members[members >= buckets] -= buckets
-    members += buckets * np.arange(runs)
+    members = (np.arange(buckets)[:, None] + (buckets * rng.random(runs)).astype(np.intp)) % buckets
+    members += np.arange(0, buckets * runs, buckets)
     members[members >= count] = -1
     return members
 

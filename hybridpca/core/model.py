@@ -10,7 +10,7 @@ import numpy as np
 
 from hybridpca.core.contributions import contributions, moved_constants, top_features
 from hybridpca.core.lags import lagged, last_rows
-from hybridpca.core.rows import Array, Names, as_rows, by_name, dense, require_finite, working_dtype
+from hybridpca.core.rows import Array, Names, as_rows, by_name, dense, numbered_names, require_finite, working_dtype
 from hybridpca.core.scoring import Projector, Reduced, Scores
 from hybridpca.errors import InputError, SettingError
 
@@ -106,7 +106,7 @@ class Model:
             object.__setattr__(self, name, view)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_projectors": {}}
+        return {name: value for name, value in vars(self).items() if name != "names"} | {"_projectors": {}}
 
     def __repr__(self) -> str:
         window = "" if self.window_end is None else f", window=[{self.window_start}, {self.window_end})"
@@ -147,6 +147,7 @@ class Model:
         # Rounding must not carry the sum past 1.
         return ratios if ratios.sum() <= 1 else ratios * (1 - 8 * np.finfo(float).eps)
 
+    @np.errstate(all="ignore")
     def transform(self, X: Any, before: Any = None) -> Array:
         """(rows, features) to (rows, components), or one row to one. Data frames are matched by name.
 
@@ -180,7 +181,8 @@ class Model:
             score = np.fmax(score, np.square(moved_constants(self, rows)[1]).sum(axis=1))
         # A limit can be 0, if nothing varied.
         alarm = np.minimum(score, NO_LIMIT, out=score) > 1
-        alarm[:unready] = False
+        if unready:
+            alarm[:unready] = False
         return Scores(components, spe, t2, alarm, score, top_features(self, rows, alarm))
 
     def statistics(self, scores: Scores) -> Array:
@@ -203,6 +205,11 @@ class Model:
         return rows[0] if single else rows
 
     @cached_property
+    def names(self) -> Array:
+        """Of the features, as alarms give them."""
+        return np.array(self.feature_names or numbered_names(self.n_features), object)
+
+    @cached_property
     def _fits_float32(self) -> bool:
         sizes = np.append(self.scale, [np.sqrt(self.total_variance) or 1, *(1 / self.whitener.diagonal())])
         return bool(_FLOAT32_SAFE[0] < sizes.min() and sizes.max() < _FLOAT32_SAFE[1])
@@ -212,19 +219,18 @@ class Model:
         deviations = np.sqrt(self.explained_variance)
         return np.asarray(np.divide(1, deviations, out=np.zeros_like(deviations), where=deviations > 0))
 
-    @np.errstate(all="ignore")
     def reduce(self, rows: Any, statistics: bool) -> Reduced:
         """For checked rows that have their lags beside them."""
         dtype = working_dtype(rows.dtype)
-        projector = self._projector(dtype if self._fits_float32 else np.dtype(np.float64))
-        components, *others = projector.project(rows, statistics)
-        if dtype == np.float32 and not math.isfinite(sum(column.sum() for column in others if len(column))):
-            components, *others = self._projector(np.dtype(np.float64)).project(rows, statistics)
+        components, spe, t2, distance = self.projector(dtype).project(rows, statistics)
+        # One product tells whether float32 overflowed.
+        if statistics and not math.isfinite(spe.dot(distance if len(distance) else t2)) and dtype == np.float32:
+            components, spe, t2, distance = self.projector(np.dtype(np.float64)).project(rows, statistics)
         if self.whiten:
             components *= self._whitening
         if self.rotation.size:
             components = components @ self.rotation
-        return Reduced(components.astype(dtype, copy=False), *others)
+        return Reduced(components.astype(dtype, copy=False), spe, t2, distance)
 
     def _require(self, lack: str, able: bool) -> None:
         if not able:
@@ -232,7 +238,7 @@ class Model:
 
     def _prepared(self, X: Any, before: Any) -> tuple[Any, bool, int]:
         """Checked rows with their lags, whether `X` is a single row, and how many rows lack some lags."""
-        single = np.ndim(X) == 1
+        single = (X.ndim if isinstance(X, np.ndarray) else np.ndim(X)) == 1
         rows = as_rows(self._one_row(X) if single else by_name(X, self.feature_names), self.n_features)
         if not self.lags:
             return rows, single, 0
@@ -251,7 +257,8 @@ class Model:
         # A pandas Series carries its feature names in its index.
         return by_name(row.to_frame().T, self.feature_names) if hasattr(row, "to_frame") else np.asarray(row)[None]
 
-    def _projector(self, dtype: np.dtype[Any]) -> Projector:
-        if dtype not in self._projectors:
-            self._projectors[dtype] = Projector(self, dtype)
-        return self._projectors[dtype]
+    def projector(self, row_type: np.dtype[Any]) -> Projector:
+        if row_type not in self._projectors:
+            dtype = working_dtype(row_type) if self._fits_float32 else np.dtype(np.float64)
+            self._projectors[row_type] = Projector(self, dtype)
+        return self._projectors[row_type]

@@ -96,6 +96,8 @@ def by_name(table: Any, features: Names | None) -> Any:
 
 def as_rows(table: Any, width: int | None = None) -> Any:
     """A numeric (rows, features) array or CSR matrix, without a copy where possible."""
+    if type(table) is np.ndarray and table.dtype.kind == "f" and table.shape[1:] == (width,):
+        return table
     if np.ma.is_masked(table):
         raise InputError("The rows have masked values, but every value must be present. Fill them first.")
     # A pandas frame gives its values several times faster than NumPy can ask for them.

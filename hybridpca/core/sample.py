@@ -9,14 +9,14 @@ import numpy as np
 
 from hybridpca.core.rows import Array, dense, working_dtype
 
-# The golden ratio in 64 bits. Its multiples fall evenly, so a sample is spread over the rows and follows no period.
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# The golden ratio in 30 bits. Its multiples fall evenly, so a sample is spread over the rows and follows no period.
+_GOLDEN, _WHOLE = 663_608_943, 1 << 30
 # Sets of rows whose order is known, but not their lengths, get places this far apart.
 PLACES_APART = 1 << 36
 
 
 class Run(NamedTuple):
-    priority: float
+    priority: int
     place: int  # of the first row, in the input
     rows: Array
 
@@ -36,14 +36,11 @@ class Sampling(NamedTuple):
             for priority, at in self.wants(first_place, rows.shape[0], total)
         )
 
-    def wants(self, first_place: int, count: int, total: float) -> list[tuple[float, int]]:
+    def wants(self, first_place: int, count: int, total: float) -> list[tuple[int, int]]:
         """The priority of each run to be drawn from `count` rows, and where among them it starts."""
-        runs = np.arange(first_place // self.run_rows, -(-(first_place + count) // self.run_rows))
-        priorities = (runs.astype(np.uint64) * _GOLDEN) / 2.0**64
-        chosen = priorities * total < self.size
-        return list(
-            zip(priorities[chosen].tolist(), (runs[chosen] * self.run_rows - first_place).tolist(), strict=True)
-        )
+        step, below = self.run_rows, self.size / total * _WHOLE if total else 0
+        runs = range(first_place // step, -(-(first_place + count) // step)) if self.size else ()
+        return [(priority, run * step - first_place) for run in runs if (priority := run * _GOLDEN % _WHOLE) < below]
 
     def pool(self, *samples: Sample) -> Sample:
         runs = sorted((run for sample in samples for run in sample), key=attrgetter("priority", "place"))

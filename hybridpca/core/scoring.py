@@ -11,7 +11,7 @@ from hybridpca.core.rows import Array, dense, require_finite, scratch_like, slab
 from hybridpca.core.shares import in_shares
 
 if TYPE_CHECKING:
-    from hybridpca.core.model import Model
+    from hybridpca.core.model import Limits, Model
 
 _CACHED_VALUES = 1 << 17
 # From 501 rows up, NumPy frees the GIL while it takes their norms.
@@ -49,7 +49,7 @@ class Projector:
 
     def __init__(self, model: "Model", dtype: np.dtype[Any]):
         mean, scale, components, variances = model.mean, model.scale, model.components, model.explained_variance
-        self._dtype = dtype
+        self._dtype, self._cancelling = dtype, _CANCELLING_SHARE[dtype]
         self._origin = mean.astype(dtype)
         self._weights = None if (scale == 1).all() else (1 / scale).astype(dtype)
         # float32 cannot hold a large mean to the precision of the variation around it. Subtracting what it lacks
@@ -98,6 +98,22 @@ class Projector:
                     norms[slab], distance[span][slab] = _squared_norms(centred), self._distance(centred)
             projected[span], spe[span], t2[span] = self._finish(block, start, product, norms)
 
+    def by_feature(self, rows: Any, limits: "Limits") -> tuple[Array, Array]:
+        """The vectors whose squared norms are the rows' deciding statistics, and without a distance, their scores."""
+        centred = self._centred(rows, None)
+        centred -= self._tail
+        if self._whitener is not None:
+            return centred @ self._whitener, _NONE
+        basis = self._basis[:, : self._rank]
+        projected = centred @ basis
+        centred -= projected @ basis.T
+        whitened = projected * np.sqrt(self._sums[1]).astype(self._dtype)
+        t2, spe = (
+            np.vecdot(part, part) / np.float64(limit) for part, limit in ((whitened, limits.t2), (centred, limits.spe))
+        )
+        centred[t2 > spe] = whitened[t2 > spe] @ basis.T
+        return centred, np.fmax(t2, spe)
+
     def _distance(self, centred: Array) -> Array:
         if self._whitener is None:
             return _NONE
@@ -112,7 +128,7 @@ class Projector:
         return centred
 
     def _finish(self, rows: Any, first_row: int, product: Array, norms: Array | None) -> tuple[Array, Array, Array]:
-        if not math.isfinite(product.sum()):
+        if norms is None and not math.isfinite(product.sum()):
             require_finite(dense(rows), first_row)
         projected = product[:, : self._count] - self._tail_projected
         if norms is None:
@@ -120,7 +136,10 @@ class Projector:
         kept, t2 = self._sums @ np.square(projected[:, : self._rank], dtype=np.float64).T
         norms += self._tail_squared
         spe = norms - kept - product[:, -1]
-        if not (sound := spe > _CANCELLING_SHARE[self._dtype] * norms).all():
+        if np.count_nonzero(sound := spe > self._cancelling * norms) < len(spe):
+            # NaN is never sound, so a gap leads here too.
+            if not math.isfinite(product.sum()):
+                require_finite(dense(rows), first_row)
             unsound = np.flatnonzero(~sound)
             for slab in slabs(len(unsound), max(_FEW_ROWS, _CACHED_VALUES // rows.shape[1])):
                 chosen = unsound[slab] if sound.any() else slab

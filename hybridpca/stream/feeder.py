@@ -69,7 +69,7 @@ class Feeder:
             self._learner.close_windows(min(until, pane))
             held_pane = self._learner.panes.at(pane)
             tasks[worker] = (held_pane.doubted if doubted else held_pane.learned).add(
-                worker, sent[worker], selection, count
+                worker, sent[worker], selection, count, held.blocks[worker].rows
             )
         for last in tasks.values():
             self.in_flight.add(last)

@@ -6,8 +6,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from hybridpca.cluster.tally import Placed, Site, Tally
-from hybridpca.cluster.workers import Ref
+from hybridpca.cluster.tally import Placed, SamplePart, Site, Tally
 from hybridpca.core.accuracy import next_budget
 from hybridpca.core.model import Model
 from hybridpca.core.moments import blend
@@ -163,15 +162,14 @@ class Learner:
         evidence, limits, before = request.evidence, self._limits, self.newest
         if request.handover.afresh:
             self._decayed = None
-        scoring = limits.start_scoring(before, evidence, request.panes[-1].worker)
         weight = 1 if self._decayed is None else 1 - self._plan.decay
         moments = self._with_decay(self._site.merge(request.panes))
         if self._plan.decay and request.refreshed_at is None:
             self._decayed = moments
         solved, bound = self._solve(moments, evidence.samples, request.strays), self._plan.window.bound
-        scored = (
-            request.handover.watched if scoring is None or before is None else [(before, self._workers.fetch(scoring))]
-        )
+        scored = request.handover.watched
+        if before is not None and evidence.unseen:
+            scored = [(before, limits.score_unseen(before, evidence, moments.worker))]
         limits.note(scored, request.handover.believed)
         model = replace(
             limits.calibrated(solved, moments, evidence.samples, weight, request.handover.afresh),
@@ -191,6 +189,6 @@ class Learner:
         tiles = zip(self._decayed.parts, window.parts, self._site.homes(home), strict=True)
         return Placed(home, [self._workers.submit(blend, old, new, decay, worker=at) for old, new, at in tiles])
 
-    def _solve(self, summary: Placed, samples: list[Ref], strays: Array | float = 0) -> Model:
+    def _solve(self, summary: Placed, samples: list[SamplePart], strays: Array | float = 0) -> Model:
         self._previous = replace(self._site.solve(summary, self._previous, samples, strays), feature_names=self._names)
         return self._previous

@@ -64,7 +64,7 @@ class LiveScores:
     def pass_on(self, scores: VersionedScores, labels: Labels) -> None:
         """Send out rows that have been scored already, behind all earlier ones."""
         self.release(force=True)
-        self.scorer.submit([], lambda _: self._deliver([slice(None)], [labels], True, [scores]))
+        self.scorer.submit([], lambda _: self._deliver([slice(None)], [labels], [scores]))
 
     def ready_model(self) -> Model | None:
         """The newest model that may raise alarms."""
@@ -80,8 +80,15 @@ class LiveScores:
         alarms = len(self._held) == 1 and not force and not (model is self.starting and self._plan.init is None)
         held, self._held, self._first_rows = self._held, [], []
         for sent, labels in held:
-            work = [Work(part.worker, part.block, [Stretch(slice(-len(part.places), None), model)]) for part in sent]
-            self.scorer.submit(work, partial(self._deliver, [part.places for part in sent], labels, alarms))
+            work = [
+                Work(
+                    part.worker,
+                    part.block,
+                    [Stretch(slice(-len(part.places), None), model, 0 if alarms else len(part.places))],
+                )
+                for part in sent
+            ]
+            self.scorer.submit(work, partial(self._deliver, [part.places for part in sent], labels))
 
     def _model(self, force: bool) -> Future[Model] | None:
         if self._learner.newest is not None:
@@ -96,11 +103,10 @@ class LiveScores:
         self,
         places: Sequence[Array | slice],
         labels: Sequence[Labels],
-        alarms: bool,
         parts: list[VersionedScores],
     ) -> None:
         scores = assemble(parts, places, self._width)
-        scores = silenced(scores, np.concatenate([batch.unready for batch in labels]) | (not alarms))
+        scores = silenced(scores, np.concatenate([batch.unready for batch in labels]))
         start = 0
         for count, times, ids, partition, _ in labels:
             columns = vars(scores.of(slice(start, start + count)))

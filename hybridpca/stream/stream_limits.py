@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybridpca.cluster.tally import Placed, Site
-from hybridpca.cluster.workers import Ref
+from hybridpca.cluster.tally import Here, Placed, SamplePart, Site
 from hybridpca.core.calibration import Calibration, held_out
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
@@ -20,9 +19,9 @@ _MOST_WATCHED_ROWS = 4000
 class Evidence(NamedTuple):
     """What a window offers for calibration."""
 
-    samples: list[Ref]
+    samples: list[SamplePart]
     # Those of the samples that have rows which no model has seen, and the places where these begin.
-    unseen: list[tuple[Ref, int]]
+    unseen: list[tuple[SamplePart, int]]
 
 
 class StreamLimits:
@@ -32,12 +31,16 @@ class StreamLimits:
         self._site = site
         self._calibration = Calibration(site.spec.false_alarm_rate)
 
-    def start_scoring(self, previous: Model | None, evidence: Evidence, worker: int) -> Ref | None:
-        """Have the unseen rows scored, while the next model is solved."""
-        if previous is None or not evidence.unseen:
-            return None
-        workers, (samples, places) = self._site.workers, zip(*evidence.unseen, strict=True)
-        return workers.submit(unseen_statistics, workers.put(previous, worker), places, *samples, worker=worker)
+    def score_unseen(self, previous: Model, evidence: Evidence, worker: int) -> Array:
+        """The statistics of the sampled rows that no model has seen."""
+        workers = self._site.workers
+        here = [(part.sample, place) for part, place in evidence.unseen if isinstance(part, Here)]
+        parts = [unseen_statistics(previous, [place for _, place in here], *(sample for sample, _ in here))]
+        if away := [pair for pair in evidence.unseen if not isinstance(pair[0], Here)]:
+            samples, places = zip(*away, strict=True)
+            task = workers.submit(unseen_statistics, workers.put(previous, worker), places, *samples, worker=worker)
+            parts.append(workers.fetch(task))
+        return np.concatenate(parts)
 
     def note(self, scored: Sequence[tuple[Model, Array]], believed: bool) -> None:
         """Unless the scores are `believed` to be normal, their alarms have a bounded say."""
@@ -46,7 +49,9 @@ class StreamLimits:
             *(take(*pair) for pair in scored if pair[0].limit_rule == "calibrated")
         )
 
-    def calibrated(self, model: Model, summary: Placed, samples: Sequence[Ref], weight: float, afresh: bool) -> Model:
+    def calibrated(
+        self, model: Model, summary: Placed, samples: Sequence[SamplePart], weight: float, afresh: bool
+    ) -> Model:
         if model.limit_rule != "calibrated":
             return model
         if afresh or self._calibration.like(model).n_rows < min(_ENOUGH_SCORES, model.n_samples / 2):
