@@ -23,6 +23,10 @@ class Feeder:
         self._round: Round | None = None
         self._recycler = Recycler(2 * len(workers.hosts))
 
+    def free_buffers(self) -> None:
+        """streamz keeps a pipeline that has a sink for as long as the process lives."""
+        self._recycler = Recycler(0)
+
     def stage(
         self, rows: Array, ticks: Array, dealt: int | Array, labels: Labels | None, doubted: Array | None
     ) -> None:

@@ -128,6 +128,7 @@ class LiveJob:
                 self._feeder.in_flight.drain()
                 self._learner.lane.drain()
                 self._scores.scorer.drain()
+                self._feeder.free_buffers()
             for _, receipt in self._receipts:
                 receipt()
 

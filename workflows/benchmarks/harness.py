@@ -68,15 +68,17 @@ def stream(X, window, batch_rows=256, rows_a_minute=50_000, embedded=True, score
     """Send `X` through streamz in two partitions, from building the pipeline to its flush. Returns the models."""
     source = streamz.Stream()
     node = (source.rescale(2) if embedded else source).windowed_pca(min(COMPONENTS, X.shape[1] // 2), window, **options)
-    models = node.sink_to_list()
-    if scored:
-        node.scores.sink(len)
+    models = []
+    sinks = [node.sink(models.append), *([node.scores.sink(len)] if scored else [])]
     offsets = np.arange(len(X)) * (60_000_000 / rows_a_minute)
     for lap in range(passes):
         times = START + (offsets + lap * len(X) * 60_000_000 / rows_a_minute).astype("timedelta64[us]")
         for turn, start in enumerate(range(0, len(X), batch_rows)):
             source.emit(Batch(X[start : start + batch_rows], times[start : start + batch_rows], turn % 2))
     node.flush()
+    # Otherwise streamz keeps the pipeline, and through its last batch all of X.
+    for sink in sinks:
+        sink.destroy()
     return models
 
 
