@@ -65,6 +65,7 @@ class Projector:
         self._rank = np.count_nonzero(variances)
         self._sums = np.array([np.ones(self._rank), 1 / variances[: self._rank]])
         self._whitener = (scale[:, None] * model.whitener).astype(dtype) if model.weighs_residual else None
+        self._tail_whitened = _NONE if self._whitener is None else self._tail @ self._whitener
 
     def project(self, rows: Any, statistics: bool) -> Reduced:
         """The components are unwhitened and unaligned."""
@@ -118,7 +119,7 @@ class Projector:
         if self._whitener is None:
             return _NONE
         whitened = centred @ self._whitener
-        whitened -= self._tail @ self._whitener
+        whitened -= self._tail_whitened
         return _squared_norms(whitened).astype(np.float64)
 
     def _centred(self, rows: Any, out: Array | None) -> Array:
