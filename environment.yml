@@ -11,6 +11,7 @@ dependencies:
   - fsspec>=2026.9,<2028
   - numba>=0.61,<1
   - numpy>=2.2,<3
+  - orjson>=3.10,<4
   - pandas>=2.2,<4
   - psutil>=7,<8
   - pyarrow>=25,<30
@@ -21,6 +22,7 @@ dependencies:
   - s3fs>=2026.9,<2028
   - scikit-learn>=1.7,<2
   - scipy>=1.15,<2
+  - tenacity>=9,<10
   - threadpoolctl>=3.5,<4
   # The server that the tests start.
   - minio-server

@@ -8,6 +8,9 @@ from numbers import Integral
 class HybridPCAError(Exception):
     """Base of every error that hybridpca raises on purpose."""
 
+    # Whether the cause may go away by itself, so that a job with checkpoints tries again.
+    passing = False
+
 
 class SettingError(HybridPCAError, ValueError):
     """An option is out of range, or contradicts another option or the data."""
@@ -27,6 +30,30 @@ class SnapshotNotFoundError(SnapshotError, FileNotFoundError):
 
 class ClusterError(HybridPCAError, RuntimeError):
     """The Dask cluster cannot be reached, or has lost work."""
+
+    passing = True
+
+
+class CheckpointError(HybridPCAError):
+    """A job cannot go on from its checkpoint."""
+
+
+class DamagedError(CheckpointError):
+    """A file of a checkpoint is missing or altered."""
+
+
+class FencedError(HybridPCAError):
+    """A newer job has taken over the store."""
+
+
+class BrokerError(HybridPCAError):
+    """Kafka refuses a request, or no longer has messages that the job needs."""
+
+
+class BrokerOutageError(BrokerError):
+    """Kafka cannot be reached, or has given up a transaction."""
+
+    passing = True
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:

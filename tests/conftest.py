@@ -1,14 +1,10 @@
 import os
-import shutil
-import socket
-import subprocess
-import time
-import urllib.request
-import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.servers import Kafka, Minio
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,12 +18,6 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @pytest.fixture(scope="session")
 def shared():
     folder = os.environ.get("HYBRIDPCA_SHARED")
@@ -36,47 +26,35 @@ def shared():
     return Path(folder, "data")
 
 
+def started(kind, folder):
+    if reason := kind.lack():
+        unavailable(reason)
+    return kind(folder)
+
+
 @pytest.fixture(scope="session")
-def minio(tmp_path_factory):
-    """A real MinIO server. Yields the environment with which a client reaches it."""
-    if (program := shutil.which("minio")) is None:
-        unavailable("minio is not on PATH; `make test` installs it if micromamba, mamba or conda is there")
-    folder, address = tmp_path_factory.mktemp("minio"), f"127.0.0.1:{free_port()}"
-    keys = {"MINIO_ROOT_USER": "testkey", "MINIO_ROOT_PASSWORD": "testsecret123"}
-    offline = {"MINIO_UPDATE": "off", "MINIO_CALLHOME_ENABLE": "off", "MINIO_BROWSER": "off"}
-    command = [program, "server", folder / "data", "--address", address, "--certs-dir", folder / "certs", "--quiet"]
-    server = subprocess.Popen(command, env={**os.environ, **keys, **offline}, stdout=subprocess.DEVNULL)
-    try:
-        for _ in range(300):
-            try:
-                urllib.request.urlopen(f"http://{address}/minio/health/cluster", timeout=1).close()
-                break
-            except OSError:
-                time.sleep(0.1)
-        yield {
-            "AWS_ENDPOINT_URL": f"http://{address}",
-            "AWS_ACCESS_KEY_ID": "testkey",
-            "AWS_SECRET_ACCESS_KEY": "testsecret123",
-            "AWS_DEFAULT_REGION": "us-east-1",
-        }
-    finally:
-        server.terminate()
-        server.wait()
+def minio_server(tmp_path_factory):
+    with started(Minio, tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minio(minio_server):
+    """The environment with which a client reaches a real MinIO server."""
+    return minio_server.environment
 
 
 @pytest.fixture
-def bucket(minio):
+def bucket(minio_server):
     """The URL of a new bucket, and the storage options that reach it."""
-    import s3fs
+    return minio_server.bucket(), minio_server.options
 
-    options = {
-        "endpoint_url": minio["AWS_ENDPOINT_URL"],
-        "key": minio["AWS_ACCESS_KEY_ID"],
-        "secret": minio["AWS_SECRET_ACCESS_KEY"],
-    }
-    name = uuid.uuid4().hex
-    s3fs.S3FileSystem(**options).mkdir(name)
-    return f"s3://{name}", options
+
+@pytest.fixture(scope="session")
+def kafka(tmp_path_factory):
+    """A real Apache Kafka broker."""
+    with started(Kafka, tmp_path_factory.mktemp("kafka")) as broker:
+        yield broker
 
 
 @pytest.fixture(scope="session")

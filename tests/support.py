@@ -50,6 +50,22 @@ def assert_is_pca_of(model, X, standardize=False, tolerance=None):
     assert np.linalg.norm(images - variances[:k, None] * model.components, axis=1).max() <= 3 * allowed
 
 
+def models_in(store, options=None):
+    from hybridpca.store.snapshots import Store
+
+    opened = Store(store, options)
+    return [opened.read(version).model for version in opened.versions()]
+
+
+def assert_same_models(models, expected, limits=True):
+    assert [(m.version, m.window_end, m.refreshed_at, m.n_samples) for m in models] == [
+        (m.version, m.window_end, m.refreshed_at, m.n_samples) for m in expected
+    ]
+    for model, other in zip(models, expected, strict=True):
+        for name in ("mean", "scale", "explained_variance", "components", *["limits"] * limits):
+            np.testing.assert_allclose(getattr(model, name), getattr(other, name), rtol=1e-6, atol=1e-7, err_msg=name)
+
+
 def seconds(values):
     return EPOCH + np.asarray(values, np.int64).astype("timedelta64[s]")
 

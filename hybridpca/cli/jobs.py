@@ -1,62 +1,56 @@
-"""`fit`, `run`, `monitor` and `score`: from settings to a job, and from its outcome to a summary."""
+"""`fit`, `run`, `monitor` and `score` on files: from settings to a job, and from its outcome to a summary."""
 
 import os
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import NamedTuple, cast
 
 from fsspec.implementations.local import LocalFileSystem
 
+from hybridpca.cli import common
 from hybridpca.cli.display import counted, model_line, notices, progress_bars, results
 from hybridpca.cli.events import EventLog
-from hybridpca.cli.settings import (
-    AlarmSettings,
-    FitSettings,
-    MonitorSettings,
-    RunSettings,
-    ScoreSettings,
-    Settings,
-    missing,
-)
-from hybridpca.cluster.workers import ClusterSpec
+from hybridpca.cli.settings import AlarmSettings, FitSettings, RunSettings, ScoreSettings, Settings, flag
 from hybridpca.core.model import Model
 from hybridpca.core.rows import listed
-from hybridpca.core.spec import PCASpec
 from hybridpca.errors import SettingError
-from hybridpca.sinks.files import FileSink
-from hybridpca.sources.columns import Choices
+from hybridpca.sinks.outlets import AlarmOutlet, Sink
 from hybridpca.sources.files import FileSource
-from hybridpca.store.folder import shown
-from hybridpca.store.snapshots import Store, load_model
-from hybridpca.stream.file_jobs import FileJob, Outcome
+from hybridpca.sources.kafka_topic import is_kafka
+from hybridpca.store.folder import filesystem, shown
+from hybridpca.store.snapshots import load_model
+from hybridpca.store.state import State
+from hybridpca.stream.file_jobs import Outcome
+from hybridpca.stream.file_run import FileRun
 from hybridpca.stream.incidents import require_smoothing
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.plan import HashingPlan, WatchOptions, make_plan
-from hybridpca.windows.window import Window
-
-_MOST_NOTICES = 10
+from hybridpca.stream.plan import HashingPlan, Plan
+from hybridpca.stream.recovery import Attempts, stopped_by_signals
+from hybridpca.stream.versions import Versions
 
 
 def fit(settings: FitSettings) -> None:
-    spec, source = _spec(settings, steady=False), _source(settings, None)
-    spec.most_components(spec.lagged_width(source.width))
-    store = _writable_store(settings)
-    with _job(settings, source, None) as (job, _):
-        job.hash(HashingPlan(spec), store, None) if spec.method == "hashing" else job.fit(spec, store)
+    spec, command = common.spec_of(settings, steady=False), _Command(settings, None)
+    spec.most_components(spec.lagged_width(command.source.width))
+    store = common.writable_store(settings)
+    hashing = spec.method == "hashing"
+    command.carry_out(lambda job, _: job.hash(HashingPlan(spec), store, None) if hashing else job.fit(spec, store))
 
 
 def run(settings: RunSettings) -> None:
-    window = None if settings.method == "hashing" else _window(settings)
-    init = load_model(settings.init, storage_options=settings.storage_options) if settings.init else None
-    watch = WatchOptions(settings.accept_after, settings.smooth) if isinstance(settings, MonitorSettings) else None
-    plan = make_plan(_spec(settings, steady=True), window, settings.decay, settings.refresh_every, init, watch)
-    source, sink = _source(settings, init), _sink(settings, settings.out) if settings.out else None
-    width = plan.output_width(source.width)
-    store = _writable_store(settings)
-    with _job(settings, source, sink) as (job, outcome):
-        job.hash(plan, store, sink) if isinstance(plan, HashingPlan) else job.run(plan, store, sink)
-    if outcome.thin_windows:
-        results.print(f"{counted(outcome.thin_windows, 'window')} had too few rows for a model.")
+    plan = common.plan_of(settings)
+    command = _Command(settings, plan.init)
+    width = plan.output_width(command.source.width)
+    if isinstance(plan, HashingPlan):
+        store = common.writable_store(settings)
+        command.carry_out(lambda job, outputs: job.hash(plan, store, outputs.rows))
+    else:
+        _run_windows(settings, plan, command)
+    if command.outcome.thin_windows:
+        results.print(f"{counted(command.outcome.thin_windows, 'window')} had too few rows for a model.")
     if settings.out:
         results.print(f"Wrote {shown(settings.out)}, with pc1 to pc{width}.")
 
@@ -64,103 +58,137 @@ def run(settings: RunSettings) -> None:
 def score(settings: ScoreSettings) -> None:
     require_smoothing(settings.smooth)
     model = load_model(settings.store, settings.version, settings.at, storage_options=settings.storage_options)
-    source, sink = _source(settings, model), _sink(settings, settings.out)
-    with _job(settings, source, sink) as (job, _):
-        job.score(model, sink, settings.smooth)
+    _Command(settings, model).carry_out(
+        lambda job, outputs: job.score(model, cast(Sink, outputs.rows), settings.smooth)
+    )
     results.print(f"Wrote {shown(settings.out)}.")
 
 
-def _window(settings: RunSettings) -> Window:
-    if settings.window is None:
-        raise SettingError(missing("window"))
-    window = Window(settings.window, settings.slide)
-    if not window.by_count and settings.time_column is None:
-        raise SettingError(
-            f"The window {settings.window!r} is a duration, so rows need times. "
-            "Name their column with --time-column, or count rows, as in --window 500rows."
+def _run_windows(settings: RunSettings, plan: Plan, command: "_Command") -> None:
+    class Unfinished(Exception):
+        """Keeps the outputs from appearing."""
+
+    resumed_at: list[int] = []
+
+    def attempt(versions: Versions, state: State | None) -> bool:
+        resumed_at.append(state["replay"]["rows"] if state else 0)
+        command.outcome.rows_before = min(resumed_at)
+        if state is not None:
+            notices.print(f"Going on from the checkpoint, after {counted(resumed_at[-1], 'row')}.")
+        with suppress(Unfinished):
+            with command.attempt(recovery.start["job"]) as (job, outputs):
+                if not job.run(plan, recovery, versions, state, outputs.rows, outputs.alarms):
+                    raise Unfinished
+                recovery.checkpoints.check()
+            return True
+        return False
+
+    with stopped_by_signals(threading.Event()) as stop, command.summarised():
+        recovery, source = common.recovery_of(settings, common.writable_store(settings), stop), command.source
+        files = tuple((file.path, file.version) for file in source.files)
+        own = {"files": files, "features": source.columns.selection.features, "out": settings.out is not None}
+        recovery.claim(
+            plan, common.choices_of(settings, None).settings | own | {"init": shown(settings.init or "")}, dict
         )
-    return window
+        while not recovery.run(lambda: recovery.resume(attempt)):
+            if stop.is_set():
+                notices.print("The same command goes on from where this one has stopped.")
+                raise KeyboardInterrupt
+        recovery.finish()
 
 
-def _spec(settings: FitSettings, steady: bool) -> PCASpec:
-    # Hashing cannot standardise, so there the default does not apply.
-    standardize = settings.standardize and (settings.method != "hashing" or "standardize" in settings.model_fields_set)
-    shared = {"method", "device", "whiten", "solver", "accuracy", "seed", "precision", "chunk_size", "max_components"}
-    shared |= {"limits", "false_alarm_rate", "lags", "align"}
-    return PCASpec(settings.components, standardize, steady=steady, **settings.model_dump(include=shared))
+class _Outputs(NamedTuple):
+    rows: Sink | None
+    alarms: AlarmOutlet | None
 
 
-def _writable_store(settings: FitSettings) -> Store:
-    store = Store(settings.store, settings.storage_options, settings.keep)
-    store.check_writable()
-    return store
+class _Command:
+    def __init__(self, settings: Settings, model: Model | None) -> None:
+        self.outcome = Outcome()
+        self.source = _source(settings, model)
+        self._settings = settings
+        self._to = common.destinations(settings)
+        self._cluster = common.cluster_of(settings)
+        for name, destination in self._to.items():
+            _refuse_overwriting_input(self.source, destination.url, settings, flag(name))
 
+    def carry_out(self, work: Callable[[FileRun, _Outputs], None]) -> None:
+        """For a job without checkpoints, which starts over if it loses a worker."""
+        attempts, name = Attempts(threading.Event()), uuid.uuid4().hex[:16]
 
-def _sink(settings: Settings, out: str) -> FileSink:
-    return FileSink(out, settings.storage_options)
+        def attempt() -> None:
+            with self.attempt(name) as opened:
+                attempts.under_way = True
+                work(*opened)
+
+        with self.summarised():
+            attempts.run(attempt)
+
+    @contextmanager
+    def attempt(self, job: str) -> Iterator[tuple[FileRun, _Outputs]]:
+        to, key, self.outcome.rows = self._to, self._settings.id_column, 0
+        with ExitStack() as stack:
+            sinks = {
+                name: stack.enter_context(to[name].sink(job, name, key)) for name in ("out", "events") if name in to
+            }
+            alarms = stack.enter_context(closing(to["alarms"].alarm_outlet(key))) if "alarms" in to else None
+            self._log = EventLog(sinks.get("events"), timed=self._settings.time_column is not None)
+            progress = stack.enter_context(progress_bars(self.source.size))
+            crew = stack.enter_context(closing(Crew(self._cluster.open())))
+            yield FileRun(self.source, crew, progress, self.outcome, self._log.add), _Outputs(sinks.get("out"), alarms)
+            self._log.flush()
+            if alarms is not None:
+                alarms.flush()
+
+    @contextmanager
+    def summarised(self) -> Iterator[None]:
+        outcome, began = self.outcome, time.monotonic()
+        try:
+            yield
+        except BaseException:
+            unwritten = " No output was written." * ("out" in self._to and not is_kafka(self._to["out"].url))
+            if outcome.versions:
+                notices.print(f"{self._stored()} They are whole.{unwritten}")
+            raise
+        seconds = time.monotonic() - began
+        if outcome.rows:
+            read = outcome.rows - outcome.rows_before
+            results.print(f"Read {counted(read, 'row')} in {seconds:.1f} s ({read / seconds:,.0f} a second).")
+        if outcome.versions:
+            results.print(self._stored())
+        if outcome.model is not None:
+            results.print(model_line(outcome.model))
+        if isinstance(self._settings, AlarmSettings) and (outcome.model is None or outcome.model.method != "hashing"):
+            self._log.show(outcome.rows)
+
+    def _stored(self) -> str:
+        versions = self.outcome.versions
+        return (
+            f"Stored {counted(len(versions), 'model')} in {shown(self._settings.store)}, from version {min(versions)}."
+        )
 
 
 def _source(settings: Settings, model: Model | None) -> FileSource:
-    choices = Choices(settings.time_column, settings.id_column, tuple(settings.ignore), model, settings.header)
-    source = FileSource(settings.inputs, choices, settings.storage_options)
+    for url in filter(is_kafka, settings.inputs):
+        raise SettingError(f"{shown(url)} never ends, but this command reads to the end. Use `run` or `monitor`.")
+    source = FileSource(settings.inputs, common.choices_of(settings, model), settings.storage_options)
     features = source.columns.selection.features
     notices.print(
         f"Reading {counted(len(source.files), 'file')} with {counted(source.width, 'feature')}: {listed(features)}."
     )
-    for note in source.notes[:_MOST_NOTICES]:
+    for note in source.notes[: common.MOST_NOTICES]:
         notices.print(note)
     if not source.has_names:
         notices.print("The input has no header, so its columns are called x0, x1 and so on.")
-    left_out = list(source.columns.left_out.items())
-    for name, reason in left_out[:_MOST_NOTICES]:
-        notices.print(f"Leaving out {name!r}: {reason}.")
-    if len(left_out) > _MOST_NOTICES:
-        notices.print(f"Leaving out {len(left_out) - _MOST_NOTICES:,} more columns.")
+    common.show_left_out(source.columns)
     return source
 
 
-def _refuse_overwriting_input(source: FileSource, sink: FileSink, option: str) -> None:
-    resolved = os.path.realpath if isinstance(sink.fs, LocalFileSystem) else str
+def _refuse_overwriting_input(source: FileSource, url: str, settings: Settings, option: str) -> None:
+    if is_kafka(url):
+        return
+    fs, path = filesystem(url, settings.storage_options)
+    resolved = os.path.realpath if isinstance(fs, LocalFileSystem) else str
     for file in source.files:
-        if type(file.fs) is type(sink.fs) and resolved(file.path) == resolved(sink.path):
+        if type(file.fs) is type(fs) and resolved(file.path) == resolved(path):
             raise SettingError(f"{option} names the input {file.label}, which would be lost. Choose another name.")
-
-
-@contextmanager
-def _job(settings: Settings, source: FileSource, sink: FileSink | None) -> Iterator[tuple[FileJob, Outcome]]:
-    outcome, began = Outcome(), time.monotonic()
-    cluster = ClusterSpec(scheduler=settings.scheduler, workers=settings.workers)
-    events = settings.events if isinstance(settings, AlarmSettings) else None
-    log = EventLog(_sink(settings, events) if events else None, timed=settings.time_column is not None)
-    if sink is not None and log.sink is not None and sink.path == log.sink.path:
-        raise SettingError(f"--out and --events are both {shown(sink.path)}. Give each its own file.")
-    try:
-        with ExitStack() as stack:
-            for option, output in (("--out", sink), ("--events", log.sink)):
-                if output is not None:
-                    _refuse_overwriting_input(source, output, option)
-                    stack.enter_context(output)
-            progress = stack.enter_context(progress_bars(source.size))
-            crew = stack.enter_context(closing(Crew(cluster.open())))
-            yield FileJob(source, crew, progress, outcome, log.add), outcome
-            log.flush()
-    except BaseException:
-        if outcome.models:
-            notices.print(f"{_stored(outcome, settings)} They are whole.{' No output was written.' if sink else ''}")
-        raise
-    seconds = time.monotonic() - began
-    if outcome.rows:
-        results.print(
-            f"Read {counted(outcome.rows, 'row')} in {seconds:.1f} s ({outcome.rows / seconds:,.0f} a second)."
-        )
-    if outcome.models:
-        results.print(_stored(outcome, settings))
-    if outcome.model is not None:
-        results.print(model_line(outcome.model))
-    if isinstance(settings, AlarmSettings) and (outcome.model is None or outcome.model.method != "hashing"):
-        log.show(outcome.rows)
-
-
-def _stored(outcome: Outcome, settings: Settings) -> str:
-    models = counted(outcome.models, "model")
-    return f"Stored {models} in {shown(settings.store)}, from version {outcome.first_version}."

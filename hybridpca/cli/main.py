@@ -45,7 +45,7 @@ def _with_settings(kind: type[Settings]) -> Callable[[Callable[[Any], None]], cl
             switch = field.annotation in (bool, bool | None)
             note = "  [required]" if field.is_required() else f"  [default: {field.default}]" if field.default else ""
             option = click.Option(
-                [f"{flag(name)}/--no-{name}" if switch else flag(name)],
+                [f"{flag(name)}/--no-{flag(name)[2:]}" if switch else flag(name)],
                 metavar=None if switch else str(field.json_schema_extra["metavar"]),
                 multiple=get_origin(field.annotation) is list,
                 help=field.description + note,
@@ -64,6 +64,7 @@ def cli() -> None:
     """Exact PCA for wide data that never stops arriving.
 
     An INPUT is a CSV, Parquet or .npy file, a folder, a glob, or a URL such as s3://bucket/rows/*.parquet.
+    `run` and `monitor` also follow kafka://host:port/topic.
     """
 
 
@@ -87,17 +88,23 @@ def fit(settings: FitSettings) -> None:
 @_with_settings(RunSettings)
 def run(settings: RunSettings) -> None:
     """Reduce a stream, with one model for each window."""
-    from hybridpca.cli import jobs
-
-    jobs.run(settings)
+    _run(settings)
 
 
 @_with_settings(MonitorSettings)
 def monitor(settings: MonitorSettings) -> None:
     """Raise alarms on a stream, and keep alarmed rows out of the model."""
-    from hybridpca.cli import jobs
+    _run(settings)
 
-    jobs.run(settings)
+
+def _run(settings: RunSettings) -> None:
+    from hybridpca.cli import following, jobs
+    from hybridpca.sources.kafka_topic import is_kafka
+
+    if settings.follow or any(map(is_kafka, settings.inputs)):
+        following.follow(settings)
+    else:
+        jobs.run(settings)
 
 
 @cli.command()

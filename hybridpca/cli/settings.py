@@ -48,6 +48,7 @@ class Settings(BaseModel):
     scheduler: str | None = _setting("Run on this Dask cluster instead.", "ADDRESS", default=None)
     # No flag: secrets do not belong on a command line.
     storage_options: dict[str, Any] = {}
+    kafka_options: dict[str, str] = {}
 
     @classmethod
     def gather(cls, config: Path | None, flags: Mapping[str, object]) -> Self:
@@ -104,7 +105,31 @@ class RunSettings(FitSettings):
     refresh_every: int | None = _setting("Also make a model every N rows between window ends.", "N", default=None)
     align: bool = _setting("Rotate each model's output to match the previous model's.", default=False)
     init: str | None = _setting("Start from the latest model of this store.", "URL", default=None)
-    out: str | None = _setting("Write the reduced rows to this .csv or .parquet file.", "FILE", default=None)
+    out: str | None = _setting("Write the reduced rows to a .csv or .parquet name, or kafka://.", "URL", default=None)
+    resume: bool = _setting("Go on from the store's checkpoint.", default=True)
+    checkpoint_every: str = _setting("Time between checkpoints.", "SPAN", default="1min")
+    checkpoint_codec: Literal["zstd", "lz4", "snappy", "none"] = _setting(
+        "Compresses checkpoints.", "zstd|lz4|snappy|none", default="zstd"
+    )
+    # For Kafka and followed folders.
+    follow: bool = _setting("Take a folder's files as they arrive, without end.", default=False)
+    until_caught_up: bool = _setting("Stop with a checkpoint when all that was there has been read.", default=False)
+    out_of_order: str = _setting("How far a live row may lag the newest of its partition.", "SPAN", default="10s")
+    idle_after: str = _setting("How long windows wait for a silent partition.", "SPAN", default="60s")
+    dead_letters: str | None = _setting(
+        "Where unusable messages go.  [default: dead-letters.parquet in the store]", "URL", default=None
+    )
+    routing: Literal["rescale", "rebalance"] = _setting(
+        "Whether a partition feeds its own group of workers, or all.", "rescale|rebalance", default="rescale"
+    )
+    format: Literal["json", "float32", "arrow"] | None = _setting(
+        "Of Kafka messages.  [default: as the first ones look]", "json|float32|arrow", default=None
+    )
+    start: str = _setting("Where a new job begins in a topic.", "earliest|latest|TIME", default="earliest")
+    group: str | None = _setting(
+        "Kafka group for lag tools.  [default: hybridpca- and the job's id]", "NAME", default=None
+    )
+    skip_lost: bool = _setting("Go on if retention has taken messages that the job has not had.", default=False)
 
 
 class AlarmSettings(Settings):
@@ -116,10 +141,11 @@ class MonitorSettings(AlarmSettings, RunSettings):
     accept_after: str | None = _setting(
         "A change that lasts this long becomes the new normal.  [default: three windows]", "SPAN", default=None
     )
+    alarms: str | None = _setting("Send each alarm at once to kafka://, a .jsonl file, or -.", "URL", default=None)
 
 
 class ScoreSettings(AlarmSettings):
-    out: str = _setting("Write the scored rows to this .csv or .parquet file.", "FILE")
+    out: str = _setting("Write the scored rows to a .csv or .parquet file, or kafka://.", "URL")
     version: int | None = _setting("The model to apply.  [default: the latest]", "N", default=None)
     at: str | None = _setting("Apply the model that was in force at this time.", "TIME", default=None)
 
@@ -171,5 +197,5 @@ def _explain(problem: Mapping[str, Any], flags: Mapping[str, object], config: Pa
         return missing(name)
     where = flag(name) if name in flags else f"In {config}, {name}"
     rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    value = "unusable" if name == "storage_options" else repr(problem["input"])
+    value = "unusable" if name in ("storage_options", "kafka_options") else repr(problem["input"])
     return f"{where} is {value}, but {rule}."

@@ -1,7 +1,11 @@
 """The workers of a Dask cluster, addressed one by one."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+import asyncio
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, wait
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import count
 from typing import Any
 from uuid import uuid4
@@ -9,15 +13,16 @@ from uuid import uuid4
 from dask.system import CPU_COUNT
 from dask.utils import funcname
 from distributed import Client, Future
-from distributed.client import FutureCancelledError
+from distributed.client import ClosedClientError, FutureCancelledError
 from distributed.comm import get_address_host
 from distributed.scheduler import KilledWorker
 
+from hybridpca.cluster import residents
 from hybridpca.cluster.covariance import on_tiles
 from hybridpca.cluster.dask_input import cluster_room
 from hybridpca.cluster.embedded import embedded_cluster
 from hybridpca.cluster.memory import machine_room
-from hybridpca.cluster.workers import ClusterSpec, Ref
+from hybridpca.cluster.workers import ClusterSpec, Ref, Resident
 from hybridpca.core import blas_threads
 from hybridpca.core.tiling import Tiling
 from hybridpca.errors import ClusterError, SettingError
@@ -25,7 +30,7 @@ from hybridpca.errors import ClusterError, SettingError
 _CONNECT_SECONDS = 10
 _WORKER_WAIT_SECONDS = 30
 _LIVENESS_SECONDS = 1
-_START_AGAIN = "Check the workers' logs and memory, and start the job again."
+_REMEDY = "Check the workers' logs and memory."
 
 
 class DaskWorkers:
@@ -37,7 +42,8 @@ class DaskWorkers:
         self._job = uuid4().hex
         self._serial = count()
         self._closed = False
-        with ExitStack() as stack:
+        self._refs: dict[int, weakref.ref[Future[Any]]] = {}
+        with ExitStack() as stack, _connected():
             self.client = _connect(spec, stack)
             self.addresses = sorted(_worker_threads(self.client), key=lambda a: (get_address_host(a), a))
             self.hosts = [get_address_host(address) for address in self.addresses]
@@ -49,18 +55,19 @@ class DaskWorkers:
     def put(self, value: object, worker: int) -> Ref:
         # No hashing: it is slow, and two jobs with equal rows would share, and free, each other's data.
         while True:
-            try:
+            # The scheduler raises KeyError for a worker that has gone.
+            with _connected(KeyError), suppress(TimeoutError):
                 address = [self.addresses[worker]]
-                return self.client.scatter([value], workers=address, hash=False, timeout=_LIVENESS_SECONDS)[0]
-            except TimeoutError:
-                # Dask pauses a worker that is short of memory; that is backpressure.
-                self._require_alive()
-            except OSError as error:
-                raise ClusterError(f"Rows could not be sent to a worker ({error}). {_START_AGAIN}") from error
+                return self._kept(
+                    self.client.scatter([value], workers=address, hash=False, timeout=_LIVENESS_SECONDS)[0]
+                )
+            # Dask pauses a worker that is short of memory; that is backpressure.
+            self.newcomers()
 
     def submit(self, task: Callable[..., object], *args: object, worker: int) -> Ref:
         key = f"{funcname(task).strip('_')}-{self._job}-{next(self._serial)}"
-        return self.client.submit(task, *args, key=key, workers=[self.addresses[worker]])
+        with _connected():
+            return self._kept(self.client.submit(task, *args, key=key, workers=[self.addresses[worker]]))
 
     def wait(self, ref: Future[Any]) -> None:
         while not ref.done():
@@ -68,7 +75,9 @@ class DaskWorkers:
                 ref.exception(timeout=_LIVENESS_SECONDS)
             except TimeoutError:
                 # A task that is pinned to a dead worker would wait for ever.
-                self._require_alive()
+                self.newcomers()
+            except FutureCancelledError:
+                break
         if ref.status != "finished":
             self._result(ref)
 
@@ -81,38 +90,107 @@ class DaskWorkers:
     ) -> Any:
         # Several chunks are multiplied wherever their tiles are.
         place = [self.addresses[worker]] if len(tiles) == 1 else None
-        return on_tiles(
-            task, tiles, tiling, refs, lambda lazy: self.fetch(self.client.compute(lazy, workers=place, priority=1))
-        )
+
+        def compute(lazy: Any) -> Any:
+            with _connected():
+                running = self._kept(self.client.compute(lazy, workers=place, priority=1))
+            return self.fetch(running)
+
+        return on_tiles(task, tiles, tiling, refs, compute)
+
+    def settle(self, make: Callable[[], object], worker: int) -> Resident:
+        name = f"home-{self._job}-{next(self._serial)}"
+        with _connected():
+            home = self.client.submit(
+                residents.Home, name, make, key=name, workers=[self.addresses[worker]], actor=True
+            )
+        self._cleanup.callback(home.release)
+        self.wait(home)
+        return _DaskResident(self, name, worker)
+
+    def call(self, name: str, method: str, args: tuple[object, ...], worker: int) -> Any:
+        with _connected():
+            asking = residents.call(self.client, self.addresses[worker], name, method, args)
+            result, error = self._outcome(asking)
+        if error is not None:
+            raise error
+        return result
+
+    def newcomers(self) -> bool:
+        if self._closed or self.client.status != "running":
+            raise ClusterError(f"The connection to the Dask scheduler has closed. {_REMEDY}")
+        with _connected():
+            present = set(self.client.nthreads())
+        if lost := set(self.addresses) - present:
+            raise ClusterError(f"Worker {min(lost)} has gone, and with it rows of open windows. {_REMEDY}")
+        return len(present) > len(self.addresses)
 
     def close(self) -> None:
         self._closed = True
+        # Tracebacks may keep these for long, and with them the panes on the workers.
+        for reference in self._refs.copy().values():
+            if (ref := reference()) is not None:
+                ref.release()
         self._cleanup.close()
 
-    def _result(self, ref: Future[Any]) -> Any:
-        try:
-            return ref.result()
-        except (FutureCancelledError, KilledWorker) as error:
-            raise ClusterError(f"The cluster has lost part of the job's work ({error}). {_START_AGAIN}") from error
+    def _kept(self, ref: Future[Any]) -> Future[Any]:
+        number = next(self._serial)
+        self._refs[number] = weakref.ref(ref, partial(self._refs.pop, number))
+        return ref
 
-    def _require_alive(self) -> None:
-        if self._closed or self.client.status != "running":
-            raise ClusterError(f"The connection to the Dask scheduler has closed. {_START_AGAIN}")
-        if lost := set(self.addresses) - set(self.client.nthreads()):
-            raise ClusterError(f"Worker {min(lost)} has gone, and with it rows of open windows. {_START_AGAIN}")
+    def _result(self, ref: Future[Any]) -> Any:
+        # If its worker dies just now, Dask waits for the task to run again there.
+        try:
+            return self._outcome(_awaited(ref))
+        except (CancelledError, KilledWorker) as error:
+            raise ClusterError(f"The cluster has lost part of the job's work ({error}). {_REMEDY}") from error
+
+    def _outcome(self, coroutine: Any) -> Any:
+        asking = asyncio.run_coroutine_threadsafe(coroutine, self.client.loop.asyncio_loop)
+        try:
+            while not wait([asking], _LIVENESS_SECONDS).done:
+                self.newcomers()
+        finally:
+            asking.cancel()
+        return asking.result()
 
     def _share_cores(self, whole_host: bool) -> None:
         neighbours = {address: self.hosts.count(get_address_host(address)) for address in self.addresses}
         try:
             self.client.run(_take_share, self._job, neighbours, whole_host, workers=self.addresses)
         except ModuleNotFoundError as error:
-            raise ClusterError(f"A worker cannot import {error.name}. Install hybridpca on every worker.") from error
+            raise SettingError(f"A worker cannot import {error.name}. Install hybridpca on every worker.") from error
 
     def _release_cores(self) -> None:
         blas_threads.release(self._job)
         if self.client.status == "running":
             with suppress(OSError):
                 self.client.run(blas_threads.release, self._job, on_error="ignore")
+
+
+class _DaskResident:
+    def __init__(self, workers: DaskWorkers, name: str, worker: int) -> None:
+        self._workers = workers
+        self._name = name
+        self._worker = worker
+
+    def call(self, method: str, *args: object) -> Any:
+        return self._workers.call(self._name, method, args, self._worker)
+
+    def submit(self, method: str, *args: object) -> Ref:
+        return self._workers.submit(partial(residents.call_here, self._name, method, *args), worker=self._worker)
+
+
+@contextmanager
+def _connected(*others: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, CancelledError, ClosedClientError, *others) as error:
+        raise ClusterError(f"The job has lost touch with a part of the cluster ({error}). {_REMEDY}") from error
+
+
+async def _awaited(ref: Future[Any]) -> Any:
+    return await ref
 
 
 def _connect(spec: ClusterSpec, stack: ExitStack) -> Client:

@@ -34,51 +34,63 @@ class Router(Protocol):
     def deal(self, partition: int, keys: Array | None) -> int | Array:
         """The worker for a micro-batch, or one for each of its rows."""
 
+    def reach(self, partition: int) -> int:
+        """How many workers a partition feeds."""
+
 
 class Rescale:
     """Each partition deals in turn to its own group."""
 
     def __init__(self, partitions: int, hosts: Sequence[str]) -> None:
-        feeds = rescale_groups(partitions, len(hosts))
+        feeds = self._feeds = rescale_groups(partitions, len(hosts))
         self.groups = [group for group, _ in groupby(feeds)]
         self._turns = [cycle(group) for group in feeds]
 
     def deal(self, partition: int, keys: Array | None) -> int:
         return next(self._turns[partition])
 
+    def reach(self, partition: int) -> int:
+        return len(self._feeds[partition])
 
-class Rebalance:
+
+class _ToAll:
+    def __init__(self, hosts: Sequence[str]) -> None:
+        self.groups = host_groups(hosts)
+        self._workers = len(hosts)
+
+    def reach(self, partition: int) -> int:
+        return self._workers
+
+
+class Rebalance(_ToAll):
     """Each partition deals in turn to all workers."""
 
     def __init__(self, partitions: int, hosts: Sequence[str]) -> None:
-        self.groups = host_groups(hosts)
-        self._workers = len(hosts)
+        super().__init__(hosts)
         self._turns = [count(group[0]) for group in rescale_groups(partitions, len(hosts))]
 
     def deal(self, partition: int, keys: Array | None) -> int:
         return next(self._turns[partition]) % self._workers
 
 
-class Shuffle:
+class Shuffle(_ToAll):
     """Each micro-batch goes to a random worker."""
 
     def __init__(self, partitions: int, hosts: Sequence[str]) -> None:
-        self.groups = host_groups(hosts)
-        self._workers = len(hosts)
+        super().__init__(hosts)
         self._rng = np.random.default_rng(0)
 
     def deal(self, partition: int, keys: Array | None) -> int:
         return int(self._rng.integers(self._workers))
 
 
-class ByKey:
+class ByKey(_ToAll):
     """Rows with the same key go to the same worker."""
 
     def __init__(self, partitions: int, hosts: Sequence[str]) -> None:
         from pandas.util import hash_array
 
-        self.groups = host_groups(hosts)
-        self._workers = len(hosts)
+        super().__init__(hosts)
         self._hash = hash_array
 
     def deal(self, partition: int, keys: Array | None) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count as counter
 from typing import Any, NamedTuple, TypeAlias
@@ -10,7 +11,7 @@ from hybridpca.cluster import memory
 from hybridpca.cluster.workers import Ref, Workers, on_whole
 from hybridpca.core.accuracy import first_budget
 from hybridpca.core.calibration import Calibration
-from hybridpca.core.devices import require_device
+from hybridpca.core.devices import require_device, to_device
 from hybridpca.core.embedding import with_map
 from hybridpca.core.factor import Factor, condense, join
 from hybridpca.core.folding import BatchFolder, Seed, fold
@@ -24,6 +25,7 @@ from hybridpca.core.solve import solve
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import accumulate
 from hybridpca.core.tiling import Tile
+from hybridpca.store.state import Part, State, fields_of, set_fields
 
 Selection: TypeAlias = slice | Array
 
@@ -51,6 +53,8 @@ SamplePart: TypeAlias = Ref | Here
 class Site:
     """Where and how a job summarises. It refuses a job that its workers cannot hold."""
 
+    SAVED = ("budget", "_seeds", "_tallies")
+
     def __init__(
         self, workers: Workers, groups: list[list[int]], width: int, spec: PCASpec, panes: int, rows: float = math.inf
     ) -> None:
@@ -65,10 +69,9 @@ class Site:
         self.spread = memory.needs(self.tiling, panes, workers.room).spread
         self.thin_rows = memory.thin_rows(width, self.spread) if width > _ALWAYS_DENSE_WIDTH else 0
         self.most_factor_rows = max(memory.most_factor_rows(width), self.thin_rows)
-        self._serial = counter()
+        self._seeds = self._tallies = 0
         self._turn = counter()
         self.sampling = spec.sampling(width)
-        self.first_places = counter(0, PLACES_APART)
         if spec.device != "cpu":
             for worker in range(len(workers.hosts)):
                 workers.wait(workers.submit(require_device, spec.device, worker=worker))
@@ -79,7 +82,25 @@ class Site:
 
     def seed(self) -> Seed:
         """A new one each time. Jobs ask in an order that follows from their input alone."""
-        return self.spec.seed, next(self._serial)
+        self._seeds += 1
+        return self.spec.seed, self._seeds - 1
+
+    def first_place(self) -> int:
+        """For the rows of a new tally."""
+        self._tallies += 1
+        return (self._tallies - 1) * PLACES_APART
+
+    def saved_summary(self, summary: Placed) -> list[Part]:
+        return [Part(partial(self.workers.fetch, part)) for part in summary.parts]
+
+    def restored_summary(self, parts: Sequence[Part], thin: bool) -> Placed:
+        """One part at a time, since together they may not fit in this process."""
+        workers, worker = self.workers, 0 if self.spread else next(self._turn) % len(self.workers.hosts)
+        homes = [worker] if thin else self.homes(worker)
+        refs = [workers.put(part.load(), home) for part, home in zip(parts, homes, strict=True)]
+        if not thin and self.spec.device != "cpu":
+            refs = [workers.submit(onto_device, ref, worker=home) for ref, home in zip(refs, homes, strict=True)]
+        return Placed(worker, refs, thin)
 
     def homes(self, worker: int) -> list[int]:
         """Where each tile of `worker`'s moments lives."""
@@ -142,6 +163,8 @@ class Tally:
     the rows of a sketch, go into one factor in the order of their blocks, whatever the number of workers.
     """
 
+    _SAVED = ("count", "_rows", "_first_place", "_seen", "_sampling")
+
     def __init__(self, site: Site, expected_rows: float = 0, sample_share: float = 1) -> None:
         self._site = site
         self._expected_rows = expected_rows
@@ -153,12 +176,17 @@ class Tally:
         self._sample_here: Sample = ()
         size, run_rows = site.sampling
         self._sampling = Sampling(min(size, max(int(size * sample_share), 2 * run_rows)), run_rows)
-        self._first_place, self._seen = next(site.first_places), 0
+        self._first_place, self._seen = site.first_place(), 0
+        self._saved: tuple[object, State] = None, {}
         self.count = 0
 
     @property
     def sample(self) -> list[SamplePart]:
         """The parts of a sample of the rows, if the model needs one."""
+        if len(self._samples) > 1:
+            # Unpooled, there would be more rows the more workers there are.
+            home, parts = min(self._samples), self._samples.values()
+            self._samples = {home: self._site.workers.submit(self._sampling.pool, *parts, worker=home)}
         return [*self._samples.values(), *([Here(self._sample_here)] if self._sample_here else [])]
 
     @property
@@ -176,6 +204,34 @@ class Tally:
         """The rows to thin a sketch to. A budget too large to hold is met by condensing as it goes."""
         budget = self._site.budget
         return budget if budget and budget <= self._site.most_factor_rows else None
+
+    def saved(self) -> State:
+        """Its parts are the same ones for as long as no rows are added."""
+        self.send_folded(0)
+        site, stage = self._site, (self.count, self._rows)
+        if stage != self._saved[0]:
+            factor, sample = self._factor, self.sample
+            parts = {
+                "moments": site.saved_summary(self._merged()) if self._moments else [],
+                "factor": site.saved_summary(factor) if factor else [],
+                "sample": Part(partial(_pooled, site.workers, self._sampling, sample)) if sample else None,
+            }
+            self._saved = stage, parts
+        return fields_of(self, *self._SAVED) | {"parts": self._saved[1]}
+
+    def restore(self, state: State) -> "Tally":
+        set_fields(self, state, *self._SAVED)
+        site, parts, self._sampling = self._site, state["parts"], Sampling(*self._sampling)
+        self._saved = (self.count, self._rows), parts
+        if parts["moments"]:
+            site.require_room()
+            whole = site.restored_summary(parts["moments"], thin=False)
+            self._moments = {whole.worker: whole}
+        if parts["factor"]:
+            self._factor = site.restored_summary(parts["factor"], thin=True)
+        if parts["sample"]:
+            self._samples = {0: site.workers.put(parts["sample"].load(), 0)}
+        return self
 
     def mark_seen(self) -> int | None:
         """A model is to see all the rows. Returns the place of the first that none has seen before, if any."""
@@ -236,9 +292,12 @@ class Tally:
         return self._factor
 
     def as_moments(self) -> Placed:
-        """Merge within each group, then across groups, so that a group sends out one matrix."""
         if self._factor is not None:
             self._condense()
+        return self._merged()
+
+    def _merged(self) -> Placed:
+        """Merge within each group, then across groups, so that a group sends out one matrix."""
         members = ([self._moments[w] for w in group if w in self._moments] for group in self._site.groups)
         whole = self._site.merge([self._site.merge(parts) for parts in members if parts])
         self._moments = {whole.worker: whole}
@@ -261,6 +320,14 @@ class Tally:
         ]
         self._moments[worker] = Placed(worker, parts)
         return parts
+
+
+def _pooled(workers: Workers, sampling: Sampling, parts: Sequence[SamplePart]) -> Sample:
+    return sampling.pool(*(part.sample if isinstance(part, Here) else workers.fetch(part) for part in parts))
+
+
+def onto_device(moments: Moments) -> Moments:
+    return replace(moments, scatter=to_device(moments.layout.device, moments.scatter))
 
 
 def summarise_block(earlier: Moments | None, tile: Tile, rows: Array, selection: Selection, precision: str) -> Moments:

@@ -13,6 +13,16 @@ from hybridpca.errors import SettingError, require_count
 Ref: TypeAlias = Any
 
 
+class Resident(Protocol):
+    """An object that lives on one worker."""
+
+    def call(self, method: str, *args: object) -> Any:
+        """Does not wait behind the worker's tasks."""
+
+    def submit(self, method: str, *args: object) -> Ref:
+        """As a task, whose result stays with the workers."""
+
+
 class Workers(Protocol):
     hosts: list[str]  # one entry for each worker
     room: Room
@@ -33,11 +43,26 @@ class Workers(Protocol):
     ) -> Any:
         """`task` of the covariance that has these tiles, and of the `refs`. With one tile, it runs on `worker`."""
 
+    def settle(self, make: Callable[[], object], worker: int) -> Resident: ...
+
+    def newcomers(self) -> bool:
+        """Whether workers have joined the cluster. Raises if one has gone."""
+
     def close(self) -> None: ...
 
 
 def on_whole(task: Callable[..., Any], summary: Any, *others: object) -> Any:
     return task(whole_covariance(summary), *others)
+
+
+class _LocalResident:
+    def __init__(self, resident: object) -> None:
+        self._resident = resident
+
+    def call(self, method: str, *args: object) -> Any:
+        return getattr(self._resident, method)(*args)
+
+    submit = call
 
 
 class LocalWorkers:
@@ -69,6 +94,12 @@ class LocalWorkers:
         return on_tiles(
             task, tiles, tiling, list(map(opaque, refs)), lambda lazy: lazy.compute(scheduler="synchronous")
         )
+
+    def settle(self, make: Callable[[], object], worker: int) -> Resident:
+        return _LocalResident(make())
+
+    def newcomers(self) -> bool:
+        return False
 
     def close(self) -> None:
         pass

@@ -32,7 +32,11 @@ def device_of(array: Any) -> str:
 
 def beside(other: Array, array: Array) -> Array:
     """`array`, on the device that `other` is on."""
-    moved: Array = array if device_of(other) == "cpu" else array_module("cuda").asarray(array, blocking=True)
+    return to_device(device_of(other), array)
+
+
+def to_device(device: str, array: Array) -> Array:
+    moved: Array = array if device == "cpu" else array_module(device).asarray(array, blocking=True)
     return moved
 
 

@@ -1,12 +1,13 @@
 """Which columns are features, and how each file's columns are matched to them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Names, listed, require_unique
 from hybridpca.errors import InputError
 from hybridpca.sources.splits import Selection, TableFile
+from hybridpca.store.state import State
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Choices:
     model: Model | None = None
     header: bool | None = None
 
+    @property
+    def settings(self) -> State:
+        return {"time_column": self.time, "id_column": self.id, "ignore": self.ignore, "header": self.header}
+
 
 @dataclass(frozen=True)
 class Columns:
@@ -27,10 +32,33 @@ class Columns:
     names: Names | None
     left_out: dict[str, str]
 
+    def saved(self) -> State:
+        return {"selection": vars(self.selection), "names": self.names, "left_out": self.left_out}
 
-def choose_columns(table: TableFile, choices: Choices) -> Columns:
+    @classmethod
+    def restored(cls, state: State) -> "Columns":
+        return cls(Selection(**state["selection"]), state["names"], state["left_out"])
+
+
+@dataclass(frozen=True)
+class Header:
+    """What is known of a file's or a topic's columns. The fields are as in `TableFile`."""
+
+    label: str
+    names: Names
+    named: bool
+    not_numeric: dict[str, str] = field(default_factory=dict)
+    number_like: set[str] = field(default_factory=set)
+    has_rows: bool = True
+
+    @classmethod
+    def of(cls, table: TableFile) -> "Header":
+        return cls(table.file.label, table.names, table.named, table.not_numeric, table.number_like, table.has_rows)
+
+
+def choose_columns(table: Header, choices: Choices) -> Columns:
     require_unique(table.names)
-    label = table.file.label
+    label = table.label
     if not table.has_rows:
         raise InputError(f"{label} has a header but no rows. Give a file with rows.")
     # A comma separates names, unless a column is really called that.
@@ -78,13 +106,13 @@ def choose_columns(table: TableFile, choices: Choices) -> Columns:
     return Columns(replace(selection, features=features), model.feature_names or names if model else names, left_out)
 
 
-def match_columns(table: TableFile, first: TableFile, columns: Columns) -> Selection:
+def match_columns(table: Header, first: Header, columns: Columns) -> Selection:
     """The first file's selection, as it applies to a later file."""
     require_unique(table.names)
     selection = columns.selection
     if not (table.named and first.named) and len(table.names) != len(first.names):
         raise InputError(
-            f"{table.file.label} has {len(table.names)} columns, but {first.file.label} has {len(first.names)}. "
+            f"{table.label} has {len(table.names)} columns, but {first.label} has {len(first.names)}. "
             "Files without column names must have the same columns."
         )
     if table.named != first.named:
@@ -95,9 +123,9 @@ def match_columns(table: TableFile, first: TableFile, columns: Columns) -> Selec
     return selection
 
 
-def _require_features(table: TableFile, wanted: Names, available: set[str]) -> None:
+def _require_features(table: Header, wanted: Names, available: set[str]) -> None:
     if missing := [name for name in wanted if name not in available]:
         raise InputError(
-            f"{table.file.label} lacks the column {listed(missing)}, or an option leaves it out. "
+            f"{table.label} lacks the column {listed(missing)}, or an option leaves it out. "
             "Columns are matched by name: add or rename it."
         )

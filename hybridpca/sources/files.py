@@ -11,13 +11,15 @@ from typing import Any
 from fsspec.utils import infer_compression
 
 from hybridpca.errors import InputError
-from hybridpca.sources.columns import Choices, choose_columns, match_columns
+from hybridpca.sources.columns import Choices, Header, choose_columns, match_columns
 from hybridpca.sources.csv_file import CsvFile
 from hybridpca.sources.npy import NpyFile
 from hybridpca.sources.parquet import ParquetFile
-from hybridpca.sources.splits import Block, File, Split, TableFile
+from hybridpca.sources.splits import Block, File, Selection, Split, TableFile
 from hybridpca.store.folder import StorageOptions, filesystem, reaching, shown
 
+# As S3, local folders, and other file systems name it.
+_CHANGE_MARKS = ("ETag", "etag", "mtime", "last_modified")
 _TEXT = (".csv", ".tsv", ".txt", ".dat")
 _BINARY: dict[str, Callable[[File], TableFile]] = {
     ".parquet": ParquetFile,
@@ -30,12 +32,16 @@ class FileSource:
     """The rows of all the files, in the order given. The first file decides the features."""
 
     def __init__(self, inputs: Sequence[str], choices: Choices, storage_options: StorageOptions = None) -> None:
-        self.files = [file for url in inputs for file in _expand(url, storage_options)]
-        self._tables = [_open(file, choices) for file in self.files]
-        first = next((table for table in self._tables if table.has_rows), self._tables[0])
+        self.files: list[File] = []
+        for url in inputs:
+            if not (found := files_at(url, storage_options)):
+                raise InputError(f"No file is at {shown(url)}. Check the path.")
+            self.files += found
+        self._tables = [open_table(file, choices) for file in self.files]
+        first = Header.of(next((table for table in self._tables if table.has_rows), self._tables[0]))
         self.notes = [note for table in self._tables for note in table.notes]
         self.columns = choose_columns(first, choices)
-        self._selections = [match_columns(table, first, self.columns) for table in self._tables]
+        self._selections = [match_columns(Header.of(table), first, self.columns) for table in self._tables]
         self.has_names = first.named
         self.least_rows = sum(table.least_rows for table in self._tables)
 
@@ -49,9 +55,13 @@ class FileSource:
 
     def splits(self, only_times: bool = False) -> Iterator[Split]:
         for table, selection in zip(self._tables, self._selections, strict=True):
-            with reaching(table.file.url, InputError):
-                for split in table.splits(replace(selection, features=(), id=None) if only_times else selection):
-                    yield split._replace(read=partial(_read, table.file.url, split.read))
+            yield from splits_of(table, replace(selection, features=(), id=None) if only_times else selection)
+
+
+def splits_of(table: TableFile, selection: Selection) -> Iterator[Split]:
+    with reaching(table.file.url, InputError):
+        for split in table.splits(selection):
+            yield split._replace(read=partial(_read, table.file.url, split.read))
 
 
 def _read(url: str, read: Callable[[], Block]) -> Block:
@@ -64,7 +74,7 @@ def _suffix(path: str) -> str:
     return (name.with_suffix("") if infer_compression(path) else name).suffix
 
 
-def _open(file: File, choices: Choices) -> TableFile:
+def open_table(file: File, choices: Choices) -> TableFile:
     suffix, compression = _suffix(file.path), infer_compression(file.path)
     with reaching(file.url, InputError):
         if suffix in _TEXT:
@@ -78,7 +88,7 @@ def _names_given(choices: Choices) -> list[str]:
     return [name for name in (choices.time, choices.id, *choices.ignore) if name]
 
 
-def _expand(url: str, options: StorageOptions) -> list[File]:
+def files_at(url: str, options: StorageOptions) -> list[File]:
     """The files that a path, a folder or a glob stands for. Numbers in names sort as numbers."""
     fs, path = filesystem(url, options)
     with reaching(url, InputError):
@@ -95,12 +105,11 @@ def _expand(url: str, options: StorageOptions) -> list[File]:
             info["size"],
             url if name == path else _address(fs, name, url),
             str(sorted(info.items())),
+            f"{info['size']} {next((info[key] for key in _CHANGE_MARKS if key in info), '')}",
         )
         for name, info in found.items()
         if info["type"] != "directory"
     ]
-    if not files:
-        raise InputError(f"No file is at {shown(url)}. Check the path.")
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.path))
 
 

@@ -23,14 +23,8 @@ class ParquetFile:
         self.least_rows, self.has_rows = _metadata(file).num_rows, True
         self.notes: list[str] = []
         self.names = tuple(schema.names)
-        self.not_numeric = {
-            field.name: f"values of type {field.type}"
-            for field in schema
-            if not any(is_kind(field.type) for is_kind in _NUMERIC)
-        }
+        self.not_numeric = columns_without_numbers(schema)
         self.number_like: set[str] = set()
-        index = (schema.pandas_metadata or {}).get("index_columns", [])
-        self.not_numeric.update({name: "the data frame's index" for name in index if isinstance(name, str)})
         self._value_bytes = 4 if set(schema.types) & {pa.float32()} and pa.float64() not in schema.types else 8
 
     def splits(self, selection: Selection) -> Iterator[Split]:
@@ -52,6 +46,15 @@ class ParquetFile:
                     read = partial(_to_block, self.file, pa.Table.from_batches([batch]), first_row, selection)
                     yield Split(read, int(batch.num_rows * file_bytes_a_row), holds_data=True)
                     first_row += batch.num_rows
+
+
+def columns_without_numbers(schema: pa.Schema) -> dict[str, str]:
+    """What each of them holds."""
+    others = (field for field in schema if not any(is_kind(field.type) for is_kind in _NUMERIC))
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    return {field.name: f"values of type {field.type}" for field in others} | {
+        name: "the data frame's index" for name in index if isinstance(name, str)
+    }
 
 
 @lru_cache(maxsize=4)

@@ -25,6 +25,8 @@ class File:
     # The address as the user gave it, and a token that changes with the contents.
     url: str
     stamp: str
+    # A token that also stays the same for as long as the contents do.
+    version: str
 
     @property
     def label(self) -> str:
@@ -81,7 +83,7 @@ def block_from_table(table: pa.Table, selection: Selection, locate: Callable[[in
         pa.schema((f.name, f.type.value_type if pa.types.is_dictionary(f.type) else f.type) for f in labels.schema)
     )
     if selection.time is not None:
-        times = _as_times(table[selection.time], selection.time, locate)
+        times = as_times(table[selection.time], selection.time, locate)
         labels = labels.set_column(0, selection.time, times)
     features = table.select(list(selection.features))
     if not features.num_columns or not features.num_rows:
@@ -105,7 +107,7 @@ def checked_block(rows: Array, labels: pa.Table, selection: Selection, locate: C
     return Block(rows, labels)
 
 
-def _as_times(column: pa.ChunkedArray, name: str, locate: Callable[[int], str]) -> pa.ChunkedArray:
+def as_times(column: pa.ChunkedArray, name: str, locate: Callable[[int], str]) -> pa.ChunkedArray:
     rule = "but times must be timestamps or ISO 8601 text, such as 2026-05-01 10:00:00, all with a zone or all without"
     if column.null_count:
         row = int(np.argmax(column.is_null()))

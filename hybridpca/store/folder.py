@@ -2,19 +2,25 @@
 
 import os
 import re
+import shutil
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from hybridpca.errors import HybridPCAError, InputError, SettingError
+from hybridpca.store.outages import is_outage, patiently
 
 Location: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+_COPIED_BYTES = 8 << 20
 
 
 def shown(url: Location) -> str:
@@ -47,7 +53,9 @@ def reaching(url: Location, failure: type[HybridPCAError]) -> Iterator[None]:
         if failure is InputError and not isinstance(error, FileNotFoundError | PermissionError):
             remedy = f"that the file is whole and is what its name says, and {remedy}"
         cause = str(error).replace(os.fspath(url), shown(url)).rstrip(".")
-        raise failure(f"Cannot use {shown(url)}: {type(error).__name__}: {cause}. Check {remedy}.") from error
+        explained = failure(f"Cannot use {shown(url)}: {type(error).__name__}: {cause}. Check {remedy}.")
+        explained.passing = "://" in os.fspath(url) and is_outage(error)
+        raise explained from error
 
 
 class Folder:
@@ -55,24 +63,30 @@ class Folder:
         self._fs, root = filesystem(url, options)
         self._root = root.rstrip("/")
         self._local = isinstance(self._fs, LocalFileSystem)
+        self.label = shown(url)
+        # With an event here, outages are waited out until it is set.
+        self.give_up: threading.Event | None = None
 
     def read(self, name: str) -> bytes | None:
         try:
-            return bytes(self._fs.cat_file(self._path(name)))
+            return bytes(self._ask(self._fs.cat_file, self._path(name)))
         except FileNotFoundError:
             return None
 
     def exists(self, name: str) -> bool:
         # Not `fs.exists`, which some file systems answer with False when they cannot be reached.
         try:
-            self._fs.info(self._path(name))
+            self._ask(self._fs.info, self._path(name))
         except FileNotFoundError:
             return False
         return True
 
+    def is_file(self) -> bool:
+        return bool(self._fs.isfile(self._root))
+
     def names(self, subfolder: str) -> list[str]:
         try:
-            return [path.rpartition("/")[2] for path in self._fs.ls(self._path(subfolder), detail=False)]
+            return [path.rpartition("/")[2] for path in self._ask(self._fs.ls, self._path(subfolder), detail=False)]
         except FileNotFoundError:
             return []
 
@@ -82,7 +96,7 @@ class Folder:
             if self._local:
                 self._write_aside(name, data, os.link)
             else:
-                self._fs.pipe_file(self._path(name), data, mode="create")
+                self._ask(self._fs.pipe_file, self._path(name), data, mode="create")
         except OSError:
             # Servers name a lost race differently, and a retried request can lose to its own first try.
             found = self.read(name)
@@ -95,11 +109,36 @@ class Folder:
         if self._local:
             self._write_aside(name, data, os.replace)
         else:
-            self._fs.pipe_file(self._path(name), data)
+            self._ask(self._fs.pipe_file, self._path(name), data)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._fs.rm_file(self._path(name))
+            self._ask(self._fs.rm_file, self._path(name))
+
+    def upload(self, name: str, file: IO[bytes]) -> None:
+        """Not all or nothing, so `name` must be one that no reader looks at."""
+
+        def copy() -> None:
+            file.seek(0)
+            if self._local:
+                Path(self._path(name)).parent.mkdir(parents=True, exist_ok=True)
+            with self._fs.open(self._path(name), "wb") as target:
+                shutil.copyfileobj(file, target, _COPIED_BYTES)
+                if self._local:
+                    target.flush()
+                    os.fsync(target.fileno())
+
+        self._ask(copy)
+
+    def move(self, name: str, new_name: str) -> None:
+        """Does nothing if it has been moved already."""
+        with suppress(FileNotFoundError):
+            self._ask(os.replace if self._local else self._fs.cp_file, self._path(name), self._path(new_name))
+            self.remove(name)
+
+    def _ask(self, request: Callable[..., Any], *args: object, **options: object) -> Any:
+        action = partial(request, *args, **options)
+        return action() if self.give_up is None or self._local else patiently(action, self.give_up)
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"

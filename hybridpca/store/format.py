@@ -23,7 +23,7 @@ _PLAIN = ("version", "n_samples", "total_variance", "whiten", "accuracy")
 _SINCE_FORMAT_2 = ("limit_rule", "false_alarm_rate", "spe_noise", "lags", "drift")
 _BOUNDS = ("window_start", "window_end", "refreshed_at")
 # What zipfile, NumPy and json raise on altered bytes.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError)
+DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def decode(data: bytes, label: str) -> Snapshot:
         if metadata.pop("sha256") != _checksum(arrays, metadata):
             raise ValueError("its checksum does not match")
         return _restore(kind, arrays, metadata)
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise SnapshotError(
             f"{label} is damaged ({error}). Restore it from a copy, or load another version."
         ) from error

@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -55,35 +56,36 @@ class Store:
     def __init__(self, url: Location, storage_options: StorageOptions = None, keep: int | None = None) -> None:
         if keep is not None:
             require_count("keep", keep)
-        self._url = url
+        self.url = url
+        self.storage_options = storage_options
         self._keep = keep
-        self._folder = Folder(url, storage_options)
+        self.folder = Folder(url, storage_options)
         self._written: Snapshot | None = None
 
     def versions(self) -> list[int]:
-        with reaching(self._url, SnapshotError):
-            names = self._folder.names("models")
+        with reaching(self.url, SnapshotError):
+            names = self.folder.names("models")
         return sorted(int(name[:-4]) for name in names if re.fullmatch(r"\d{10}\.npz", name))
 
     def check_writable(self) -> None:
         """Fail now, not after the first window."""
-        with reaching(self._url, SnapshotError):
+        with reaching(self.url, SnapshotError):
             name = f".{uuid.uuid4().hex}.tmp"
-            self._folder.create(name, b"probe")
+            self.folder.create(name, b"probe")
             # A writer needs no right to delete, unless it has a retention setting.
             with suppress(PermissionError) if self._keep is None else nullcontext():
-                self._folder.remove(name)
+                self.folder.remove(name)
 
     def read(self, version: int | None = None) -> Snapshot:
         if version is not None:
             require_count("version", version, least=0)
-        with reaching(self._url, SnapshotError):
+        with reaching(self.url, SnapshotError):
             wanted = self._latest() if version is None else version
-            while (data := self._folder.read(_name(wanted))) is None:
+            while (data := self.folder.read(_name(wanted))) is None:
                 # Retention may have removed the latest version since it was looked up.
                 if version is not None or wanted == (wanted := self._latest()):
                     raise self._not_found(f"version {version}")
-        label = f"Version {wanted} in {shown(self._url)}"
+        label = f"Version {wanted} in {shown(self.url)}"
         snapshot = decode(data, label)
         if snapshot.model.version != wanted:
             raise SnapshotError(f"{label} says that it is version {snapshot.model.version}. Restore its name.")
@@ -91,7 +93,7 @@ class Store:
 
     def read_at(self, at: Moment) -> Snapshot:
         """The highest version that had taken over by `at`."""
-        moment, versions = _utc(at), self.versions()
+        moment, versions = utc(at), self.versions()
         while versions:
             first = bisect_right(versions, self.read(versions[-1]).ordered_since - 1)
             found = bisect_right(versions, moment, lo=first, key=lambda version: self.read(version).valid_from)
@@ -100,24 +102,30 @@ class Store:
             del versions[first:]
         raise self._not_found(f"model from {at} or before")
 
-    def publish(self, model: Model) -> Model:
+    def latest(self) -> int:
+        """The highest version, or 0."""
+        with reaching(self.url, SnapshotError):
+            return self._latest()
+
+    def publish(self, model: Model, stored: Callable[[int], Model | None] = lambda latest: None) -> Model:
+        """`stored` is asked before each try for the next number. It may raise, or give a version that will do."""
         if not isinstance(model, Model):
             raise SettingError(f"A {type(model).__name__} cannot be stored. Pass a Model, such as `pca.model_`.")
-        with reaching(self._url, SnapshotError):
+        with reaching(self.url, SnapshotError):
             while True:
-                snapshot = self._after(self._latest(), model)
+                if (found := stored(latest := self._latest())) is not None:
+                    # Its writer may have died before pointing to it.
+                    self._point_to_latest(latest)
+                    return found
+                snapshot = self._after(latest, model)
                 if self._claim(snapshot):
                     break
             self._written = snapshot
             self._point_to_latest(snapshot.model.version)
             if self._keep is not None:
                 for version in self.versions()[: -self._keep]:
-                    self._folder.remove(_name(version))
+                    self.folder.remove(_name(version))
         return snapshot.model
-
-    def adopt(self, model: Model) -> Model:
-        """`model` under the version that it has in this store, published first if it is from elsewhere."""
-        return model if self.holds(model) else self.publish(model)
 
     def holds(self, model: Model) -> bool:
         try:
@@ -130,45 +138,45 @@ class Store:
 
     def request_rebaseline(self) -> None:
         request = RebaselineRequest(uuid.uuid4().hex, self.read().model.version)
-        with reaching(self._url, SnapshotError):
-            self._folder.replace(_REBASELINE, json.dumps(request._asdict()).encode())
+        with reaching(self.url, SnapshotError):
+            self.folder.replace(_REBASELINE, json.dumps(request._asdict()).encode())
 
     def rebaseline_request(self) -> RebaselineRequest | None:
         """The last one that was made."""
-        with reaching(self._url, SnapshotError):
-            data = self._folder.read(_REBASELINE)
+        with reaching(self.url, SnapshotError):
+            data = self.folder.read(_REBASELINE)
         try:
             return None if data is None else RebaselineRequest(**json.loads(data))
         except (ValueError, TypeError) as error:
-            raise SnapshotError(f"{_REBASELINE} in {shown(self._url)} is damaged ({error}). Delete it.") from None
+            raise SnapshotError(f"{_REBASELINE} in {shown(self.url)} is damaged ({error}). Delete it.") from None
 
     def _claim(self, snapshot: Snapshot) -> bool:
         version = snapshot.model.version
-        if not self._folder.create(_name(version), encode(snapshot)):
+        if not self.folder.create(_name(version), encode(snapshot)):
             return False
         # While this writer stalled, others may have used the number and retention freed it again. Retention goes
         # from the oldest up, so the version before would then be gone too.
         if version > 1:
-            overtaken = not self._folder.exists(_name(version - 1))
+            overtaken = not self.folder.exists(_name(version - 1))
         else:
             overtaken = (versions := self.versions()) != list(range(1, len(versions) + 1))
         if overtaken and max(self.versions(), default=0) > version:
-            self._folder.remove(_name(version))
+            self.folder.remove(_name(version))
             return False
         return True
 
     def _latest(self) -> int:
         """The highest version, or 0. latest.json is only a hint: a writer may have died before updating it."""
         try:
-            version = int(json.loads(self._folder.read(_LATEST) or b"")["version"])
+            version = int(json.loads(self.folder.read(_LATEST) or b"")["version"])
         except (ValueError, KeyError, TypeError):
             version = 0
-        if not version or not self._folder.exists(_name(version)):
+        if not version or not self.folder.exists(_name(version)):
             version = max(self.versions(), default=0)
         return self._last_from(version)
 
     def _last_from(self, version: int) -> int:
-        while self._folder.exists(_name(version + 1)):
+        while self.folder.exists(_name(version + 1)):
             version += 1
         return version
 
@@ -176,12 +184,12 @@ class Store:
         # A slow writer can overwrite a newer pointer, so each looks again after writing.
         while True:
             pointer = {"format_version": FORMAT_VERSION, "version": version, "path": _name(version)}
-            self._folder.replace(_LATEST, json.dumps(pointer).encode())
+            self.folder.replace(_LATEST, json.dumps(pointer).encode())
             if version == (version := self._last_from(version)):
                 return
 
     def _after(self, latest: int, model: Model) -> Snapshot:
-        snapshot = Snapshot(replace(model, version=latest + 1), _utc(datetime.now(UTC)), latest + 1)
+        snapshot = Snapshot(replace(model, version=latest + 1), utc(datetime.now(UTC)), latest + 1)
         before = self._written
         if before is None or before.model.version != latest:
             try:
@@ -196,16 +204,16 @@ class Store:
     def _not_found(self, what: str) -> SnapshotNotFoundError:
         if versions := self.versions():
             return SnapshotNotFoundError(
-                f"{shown(self._url)} has no {what}. It holds versions {versions[0]} to {versions[-1]}."
+                f"{shown(self.url)} has no {what}. It holds versions {versions[0]} to {versions[-1]}."
             )
-        return SnapshotNotFoundError(f"{shown(self._url)} holds no models. Check the address, or fit a model first.")
+        return SnapshotNotFoundError(f"{shown(self.url)} holds no models. Check the address, or fit a model first.")
 
 
 def _name(version: int) -> str:
     return f"models/{version:010d}.npz"
 
 
-def _utc(at: Moment) -> np.datetime64:
+def utc(at: Moment, name: str = "at", others: str = "") -> np.datetime64:
     """A time without a zone is taken as UTC."""
     try:
         moment = datetime.fromisoformat(at) if isinstance(at, str) else at
@@ -215,4 +223,4 @@ def _utc(at: Moment) -> np.datetime64:
             return np.datetime64(np.datetime64(moment).astype("datetime64[us]"))
     except (ValueError, OverflowError):
         pass
-    raise SettingError(f"at is {at!r}, but must be a time such as '2026-05-01T10:00Z'.")
+    raise SettingError(f"{name} is {at!r}, but must be {others}a time such as '2026-05-01T10:00Z'.")

@@ -8,6 +8,7 @@ import numpy as np
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array, Names, as_rows, by_name, column_names, dense
 from hybridpca.errors import InputError, require_count
+from hybridpca.sources.shelves import HeldRows
 from hybridpca.stream.scorer import VersionedScores
 
 
@@ -79,6 +80,9 @@ class Intake:
     def check(self, item: Any) -> Batch:
         """`item` with NumPy arrays throughout. Only `X` may share the caller's memory; its values go unread."""
         batch = item if isinstance(item, Batch) else Batch(item)
+        if isinstance(batch.X, HeldRows):
+            # Its reader has checked it.
+            return batch
         require_count("partition", batch.partition, least=0)
         if self._partitions is not None and batch.partition >= self._partitions:
             raise InputError(

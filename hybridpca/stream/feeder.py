@@ -5,6 +5,7 @@ import numpy as np
 from hybridpca.cluster.workers import Ref, Workers
 from hybridpca.core.buffers import Recycler
 from hybridpca.core.rows import Array, working_dtype
+from hybridpca.sources.shelves import HeldRows
 from hybridpca.stream.batch import Labels
 from hybridpca.stream.lanes import InFlight
 from hybridpca.stream.learner import Learner
@@ -28,16 +29,17 @@ class Feeder:
         self._recycler = Recycler(0)
 
     def stage(
-        self, rows: Array, ticks: Array, dealt: int | Array, labels: Labels | None, doubted: Array | None
+        self, rows: Array | HeldRows, ticks: Array, dealt: int | Array, labels: Labels | None, doubted: Array | None
     ) -> None:
-        dtype = working_dtype(rows.dtype)
-        if self._round and (self._round.dtype != dtype or not self._round.has_room(dealt, len(rows))):
+        """Rows that a worker holds must have been scored already."""
+        dtype, held = working_dtype(rows.dtype), isinstance(rows, HeldRows)
+        if self._round and (self._round.kind != (dtype, held) or not self._round.has_room(dealt, len(rows))):
             self.send()
-        if labels is not None:
+        if labels is not None and not isinstance(rows, HeldRows):
             self._scores.note(rows)
         else:
             self.score_waiting({})
-        self._round = self._round or Round(rows.shape[1], dtype, self._recycler)
+        self._round = self._round or Round(rows.shape[1], dtype, self._recycler, held)
         self._round.add(rows, ticks, dealt, labels, doubted)
         if self._workers.inline:
             self.score_waiting({})
@@ -50,8 +52,8 @@ class Feeder:
         sent = []
         for worker, parts in places_by_worker.items():
             places, block = np.concatenate(parts), on_workers.get(worker)
-            if block is None:
-                block = self._workers.put(self._round.blocks[worker].rows[-len(places) :], worker)
+            if block is None and (rows := self._round.blocks[worker].rows) is not None:
+                block = self._workers.put(rows[-len(places) :], worker)
             sent.append(Sent(worker, block, places))
         self._scores.submit(sent, labels)
 
@@ -59,7 +61,7 @@ class Feeder:
         """Send the round to the workers, closing windows that end by `until` as soon as they have their rows."""
         if (held := self._round) is None:
             return
-        sent = {worker: self._workers.put(block.rows, worker) for worker, block in held.blocks.items()}
+        sent = {worker: block.on_worker(self._workers, worker) for worker, block in held.blocks.items()}
         self.score_waiting(sent)
         self._round = None
         pieces = [
@@ -68,7 +70,8 @@ class Feeder:
             for doubted in (False, True)
             for pane, selection, count in block.by_pane(self._pane_ticks, doubted)
         ]
-        tasks: dict[int, list[Ref]] = {}
+        # Dask would drop the task that takes held rows off their shelf, if none of them were learned.
+        tasks: dict[int, list[Ref]] = {w: [sent[w]] for w, block in held.blocks.items() if block.rows is None}
         for pane, doubted, worker, selection, count in sorted(pieces, key=lambda piece: piece[0]):
             self._learner.close_windows(min(until, pane))
             held_pane = self._learner.panes.at(pane)

@@ -1,8 +1,7 @@
-"""The three jobs over files: fit one model, run windows, and score with a stored model."""
+"""The jobs over files that have no windows: fit one model, hash, and score with a stored model."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
@@ -16,22 +15,16 @@ from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import InputError
-from hybridpca.sinks.files import FileSink
+from hybridpca.sinks.outlets import Sink
 from hybridpca.sources.files import FileSource
-from hybridpca.sources.splits import Block, Split
+from hybridpca.sources.reading import Loaded, read_ahead, ticks_of, with_lags
+from hybridpca.sources.splits import Split
 from hybridpca.store.snapshots import Store
 from hybridpca.stream.incidents import Alarms, Event
 from hybridpca.stream.lanes import Crew, InFlight, done
-from hybridpca.stream.learner import Learner
-from hybridpca.stream.monitor import Monitor
-from hybridpca.stream.monitored_replay import MonitoredReplay
 from hybridpca.stream.output_rows import OutputRows
-from hybridpca.stream.plan import HashingPlan, Plan
-from hybridpca.stream.reading import Loaded, read_ahead, ticks_of, with_lags
-from hybridpca.stream.rebaseline import RebaselineRequests
-from hybridpca.stream.replay import Replay
+from hybridpca.stream.plan import HashingPlan
 from hybridpca.stream.scorer import Scorer, Stretch, VersionedScores, Work
-from hybridpca.stream.time_order import TimeOrder, is_sorted
 from hybridpca.stream.versions import Versions
 
 
@@ -44,9 +37,10 @@ class Outcome:
     """Filled in as a job goes, so that it is also true of one that was stopped."""
 
     rows: int = 0
-    models: int = 0
+    # Those of them that a checkpoint had when the command started.
+    rows_before: int = 0
     thin_windows: int = 0
-    first_version: int = 0
+    versions: set[int] = field(default_factory=set)
     model: Model | None = None
 
 
@@ -73,7 +67,7 @@ class FileJob:
             model = self._fit_once(site, f"Refining to {site.budget:,} rows")
         self._record(store.publish(replace(model, feature_names=source.columns.names)))
 
-    def hash(self, plan: HashingPlan, store: Store, sink: FileSink | None) -> None:
+    def hash(self, plan: HashingPlan, store: Store, sink: Sink | None) -> None:
         """Store the model, which needs only the columns, and write the rows through it."""
         output = self._output(plan.output_width(self._source.width), alarms=False)
         model = Versions(plan.init, store).number(plan.model(self._source.width, self._source.columns.names))
@@ -96,7 +90,7 @@ class FileJob:
         model = site.solve(summary, None, samples)
         return site.folds(summary, model, samples).applied_to(model) if model.limit_rule == "calibrated" else model
 
-    def score(self, model: Model, sink: FileSink, smooth: int) -> None:
+    def score(self, model: Model, sink: Sink, smooth: int) -> None:
         self._outcome.model = model
         self._apply(model, self._output(model.n_outputs, alarms=True), sink, Alarms(smooth, self._report))
 
@@ -105,7 +99,7 @@ class FileJob:
         output.check_labels(self._source.columns.selection.labels)
         return output
 
-    def _apply(self, model: Model, output: OutputRows, sink: FileSink, alarms: Alarms) -> None:
+    def _apply(self, model: Model, output: OutputRows, sink: Sink, alarms: Alarms) -> None:
         for block in self._blocks(self._source.splits(), "Scoring", model.lags):
             follow = partial(alarms.follow, stamps=self._stamps(block, self._outcome.rows))
             self._score(output, sink.write, block, [Stretch(slice(None), done(model), block.unready)], follow)
@@ -114,44 +108,6 @@ class FileJob:
         alarms.close()
         if not self._outcome.rows:
             raise InputError("The input has no rows to score. Give a file with rows below its header.")
-
-    def run(self, plan: Plan, store: Store, sink: FileSink | None) -> None:
-        source, versions = self._source, Versions(plan.init, store)
-        output = self._output(plan.output_width(source.width), alarms=plan.watch is not None) if sink else None
-        learner = Learner(
-            plan,
-            source.width,
-            source.columns.names,
-            self._crew,
-            self._router.groups,
-            lambda model: self._record(versions.publish(model)),
-        )
-        with ExitStack() as stack:
-            order = None
-            if not plan.window.by_count and not is_sorted(self._blocks(source.splits(only_times=True), "Checking")):
-                order = stack.enter_context(closing(TimeOrder(source.size)))
-                for block in self._blocks(source.splits(), "Sorting by time"):
-                    order.add(Block(self._crew.workers.fetch(block.rows), block.labels))
-            splits = order.splits if order else source.splits
-            score = (
-                partial(self._score, output, order.hold_output if order else sink.write) if sink and output else None
-            )
-            parts, lags = (plan, learner, InFlight(self._crew.workers, 1), versions, score), plan.spec.lags
-            monitor = (
-                Monitor(plan, learner, RebaselineRequests(versions, plan.init), self._report) if plan.watch else None
-            )
-            replay = (
-                MonitoredReplay(monitor, self._crew.workers, self._scorer, self._stamps, *parts)
-                if monitor
-                else Replay(*parts)
-            )
-            replay.run(self._blocks(splits(), "Running", lags), lambda: self._blocks(splits(), None, lags))
-            if monitor is not None:
-                monitor.close()
-            self._scorer.drain()
-            if order and sink:
-                order.release_output(sink.write)
-        self._outcome.rows, self._outcome.thin_windows = replay.rows, learner.thin_windows
 
     def _stamps(self, block: Loaded, rows_before: int) -> Array:
         if self._source.columns.selection.time is None:
@@ -186,7 +142,6 @@ class FileJob:
         self._scorer.submit([Work(block.worker, block.rows, stretches)], deliver)
 
     def _record(self, model: Model) -> Model:
-        outcome = self._outcome
-        outcome.models, outcome.model = outcome.models + 1, model
-        outcome.first_version = outcome.first_version or model.version
+        self._outcome.model = model
+        self._outcome.versions.add(model.version)
         return model

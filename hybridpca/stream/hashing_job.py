@@ -2,26 +2,69 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from hybridpca.core.model import Model
-from hybridpca.core.rows import Array, require_finite
+from hybridpca.core.rows import Names, require_finite
+from hybridpca.sources.shelves import HeldRows
+from hybridpca.store.state import State
 from hybridpca.stream.batch import Intake, ScoredBatch
-from hybridpca.stream.lanes import Crew
+from hybridpca.stream.lanes import Crew, done
 from hybridpca.stream.live import Counts, Outputs
 from hybridpca.stream.plan import HashingPlan
 from hybridpca.stream.scorer import scored
 from hybridpca.stream.versions import Versions
+from hybridpca.windows.watermark import AFTER_ALL
 
 
-class HashingJob:
+class UnwindowedJob:
+    """What `LiveJob` does, for a job that has no windows and finishes each batch as it comes. This one does nothing."""
+
+    hold_from = AFTER_ALL
+
+    def __init__(self) -> None:
+        self.counts = Counts()
+        self.starting_model: Model | None = None
+
+    @property
+    def scoring_model(self) -> Model | None:
+        return None
+
+    def awaits_idleness(self) -> bool:
+        return False
+
+    def release(self, force: bool) -> bool:
+        return True
+
+    def after_scores(self, action: Callable[[], object]) -> Future[Any]:
+        return done(action())
+
+    def saved(self) -> State | None:
+        return None
+
+    def _nothing(self, *args: Any) -> None:
+        pass
+
+    hear = poll_requests = tick = drain = _nothing
+
+    def accept(self, item: Any, receipt: Callable[[], None] | None = None) -> None:
+        pass
+
+    def expect(self, width: int, names: Names | None) -> None:
+        pass
+
+    def restore(self, state: State) -> None:
+        pass
+
+
+class HashingJob(UnwindowedJob):
     """Emits its one model at the first row. It has no windows, so no row is late."""
 
     def __init__(
         self, plan: HashingPlan, partitions: int | None, crew: Crew, versions: Versions, outputs: Outputs
     ) -> None:
-        self.counts = Counts()
-        self.starting_model: Model | None = None
+        super().__init__()
         self._plan = plan
         self._crew = crew
         self._versions = versions
@@ -34,25 +77,40 @@ class HashingJob:
             self._crew.raise_failure()
             batch = self._intake.check(item)
             if count := len(batch.X):
-                model = self.starting_model or self._start(batch.X)
+                if self.starting_model is None:
+                    # A bad batch must not settle the features. In later ones, hashing itself finds the gaps.
+                    require_finite(batch.X)
+                model = self.starting_model or self._start(batch.X.shape[1])
                 if self._outputs.wanted("scores"):
                     scores = vars(scored(model, batch.X))
                     labelled = ScoredBatch(**scores, times=batch.times, ids=batch.ids, partition=batch.partition)
                     self._crew.run(self._outputs.send, "scores", labelled)
+                if isinstance(batch.X, HeldRows):
+                    batch.X.drop()
                 self.counts.rows += count
             if receipt is not None:
                 receipt()
 
-    def tick(self) -> None:
-        pass
+    def expect(self, width: int, names: Names | None) -> None:
+        self._intake.names = names
+        self._start(width)
+
+    @property
+    def scoring_model(self) -> Model | None:
+        return self.starting_model if self._outputs.wanted("scores") else None
+
+    def saved(self) -> State | None:
+        return {"model": self.starting_model, "counts": dict(vars(self.counts))} if self.starting_model else None
+
+    def restore(self, state: State) -> None:
+        self.starting_model, self.counts = self._versions.adopt(state["model"]), Counts(**state["counts"])
+        self._intake.names = state["model"].feature_names
+        self._intake.settle(state["model"].n_features)
 
     def flush(self) -> None:
         self._crew.raise_failure()
 
-    def _start(self, rows: Array) -> Model:
-        # A bad batch must not settle the features. In later ones, hashing itself finds the gaps.
-        require_finite(rows)
-        width = rows.shape[1]
+    def _start(self, width: int) -> Model:
         unnumbered = self._plan.model(width, self._intake.names)
         self._intake.settle(width)
         model = self.starting_model = self._crew.run(self._versions.number, unnumbered)

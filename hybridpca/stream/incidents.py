@@ -1,7 +1,7 @@
 """The alarms of one sequence of rows: smoothed if asked, and gathered into incidents."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from hybridpca.core.model import Bound
 from hybridpca.core.rows import Array, Names
 from hybridpca.core.scoring import Scores
 from hybridpca.errors import SettingError, require_count
+from hybridpca.store.state import State, fields_of, set_fields
 
 SomeScores = TypeVar("SomeScores", bound=Scores)
 
@@ -78,6 +79,17 @@ class Alarms:
                 if stop < len(stamps):
                     self.close()
         return scores
+
+    def saved(self) -> State:
+        return fields_of(self, "_sequence", "_scores") | {
+            "named": self._named[0],
+            "open": self._open and asdict(self._open),
+        }
+
+    def restore(self, state: State) -> None:
+        set_fields(self, state, "_sequence", "_scores")
+        self._named, self._open = no_features(1), state["open"] and Incident(**state["open"])
+        self._named[0] = state["named"]
 
     def close(self) -> None:
         incident, self._open = self._open, None

@@ -20,6 +20,10 @@ def done(value: Result) -> Future[Result]:
     return future
 
 
+def in_lane() -> bool:
+    return threading.current_thread().name.startswith(_LANE_THREAD)
+
+
 class Crew:
     """A job's workers, its lanes, and the failure that they share."""
 
@@ -29,8 +33,9 @@ class Crew:
         self._lanes: list[Lane] = []
         self._closing = threading.Lock()
 
-    def lane(self, name: str, depth: int) -> "Lane":
-        self._lanes.append(Lane(self, name, depth))
+    def lane(self, name: str, depth: int, always_behind: bool = False) -> "Lane":
+        """With workers in this process, a lane runs its jobs at once, unless it is `always_behind`."""
+        self._lanes.append(Lane(self, name, depth, self.workers.inline and not always_behind))
         return self._lanes[-1]
 
     def fail(self, error: BaseException) -> None:
@@ -51,25 +56,29 @@ class Crew:
             self.fail(error)
             raise
 
-    def close(self) -> None:
-        """Let running jobs end, drop those that wait, and give up the workers."""
+    def stop_lanes(self) -> bool:
+        """Let running jobs end, and drop those that wait. False if called from a lane, which cannot wait for itself."""
         self.fail(HybridPCAError("The stream has ended, so it takes no more rows. Build a new one."))
-        if threading.current_thread().name.startswith(_LANE_THREAD):
-            # A lane cannot wait for itself. Whoever next hears the failure closes the rest.
-            return
-        with self._closing:
-            for lane in self._lanes:
-                lane.stop()
-            self.workers.close()
+        if in_lane():
+            return False
+        for lane in self._lanes:
+            lane.stop()
+        return True
+
+    def close(self) -> None:
+        """Also give up the workers. After a lane's call, whoever next hears the failure closes the rest."""
+        if self.stop_lanes():
+            with self._closing:
+                self.workers.close()
 
 
 class Lane:
-    """Runs jobs one at a time, in order. With workers in this process, it runs them at once."""
+    """Runs jobs one at a time, in order."""
 
-    def __init__(self, crew: Crew, name: str, depth: int) -> None:
+    def __init__(self, crew: Crew, name: str, depth: int, at_once: bool) -> None:
         self._crew = crew
         self._depth = depth
-        self._thread = None if crew.workers.inline else ThreadPoolExecutor(1, _LANE_THREAD + name)
+        self._thread = None if at_once else ThreadPoolExecutor(1, _LANE_THREAD + name)
         self._pending: deque[Future[Any]] = deque()
 
     @property

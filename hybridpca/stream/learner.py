@@ -11,7 +11,8 @@ from hybridpca.core.accuracy import next_budget
 from hybridpca.core.model import Model
 from hybridpca.core.moments import blend
 from hybridpca.core.rows import Array, Names
-from hybridpca.stream.lanes import Crew
+from hybridpca.store.state import Part, State, fields_of, set_fields
+from hybridpca.stream.lanes import Crew, done
 from hybridpca.stream.pane import Pane
 from hybridpca.stream.plan import Plan
 from hybridpca.stream.stream_limits import Evidence, StreamLimits
@@ -57,6 +58,8 @@ class Learner:
     `publish` gives a model its version and hands it on. Only then does the model score rows.
     """
 
+    _SAVED = ("_last_refresh", "_budget_before")
+
     def __init__(
         self,
         plan: Plan,
@@ -89,7 +92,49 @@ class Learner:
         # Only the lane touches these.
         self._previous = plan.init
         self._decayed: Placed | None = None
+        self._saved_decayed: list[Part] = []
         self._limits = StreamLimits(site)
+
+    @property
+    def pane_bytes(self) -> int:
+        """About, with its sample."""
+        return 4 * self.width**2 + 8 * self.width * self._site.sampling.size
+
+    def saved(self) -> State:
+        """As it will be when the models that have been asked for are ready."""
+        return fields_of(self, *self._SAVED) | {
+            "panes": [(start, pane.saved()) for start, pane in self.panes.items()],
+            "next_end": self.panes.next_end,
+            "rows_to_refresh": self.refresh.rows_left,
+            "site": fields_of(self._site, *Site.SAVED),
+            "models": self.lane.submit(self._saved_models),
+        }
+
+    def restore(self, state: State, adopt: Callable[[Model], Model]) -> None:
+        """`adopt` sees to it that the store has the last model."""
+        set_fields(self, state, *self._SAVED)
+        for start, pane in state["panes"]:
+            self.panes.at(start).restore(pane)
+        self.panes.next_end, self.refresh.rows_left = state["next_end"], state["rows_to_refresh"]
+        set_fields(self._site, state["site"], *Site.SAVED)
+        models = state["models"]
+        self.thin_windows, self._previous = models["thin_windows"], models["previous"]
+        self._limits.calibration = replace(self._limits.calibration, parts=models["calibration"])
+        if models["decayed"]:
+            self._decayed = self._site.restored_summary(models["decayed"], thin=False)
+            self._saved_decayed = models["decayed"]
+        if models["published"]:
+            self.newest = adopt(models["previous"])
+            self.first = self.promised = done(self.newest)
+
+    def _saved_models(self) -> State:
+        if self._decayed is not None and not self._saved_decayed:
+            self._saved_decayed = self._site.saved_summary(self._decayed)
+        return fields_of(self, "thin_windows", "_previous") | {
+            "published": self.newest is not None,
+            "calibration": self._limits.calibration.parts,
+            "decayed": self._saved_decayed,
+        }
 
     def close_windows(self, until: int) -> None:
         """Ask for the model of each window that ends at or before the tick `until`."""
@@ -161,11 +206,11 @@ class Learner:
             return self.newest
         evidence, limits, before = request.evidence, self._limits, self.newest
         if request.handover.afresh:
-            self._decayed = None
+            self._decayed, self._saved_decayed = None, []
         weight = 1 if self._decayed is None else 1 - self._plan.decay
         moments = self._with_decay(self._site.merge(request.panes))
         if self._plan.decay and request.refreshed_at is None:
-            self._decayed = moments
+            self._decayed, self._saved_decayed = moments, []
         solved, bound = self._solve(moments, evidence.samples, request.strays), self._plan.window.bound
         scored = request.handover.watched
         if before is not None and evidence.unseen:
@@ -177,7 +222,7 @@ class Learner:
             window_end=bound(request.end),
             refreshed_at=None if request.refreshed_at is None else bound(request.refreshed_at),
         )
-        self.newest = self._publish(model)
+        self.newest = self._previous = self._publish(model)
         return self.newest
 
     def _with_decay(self, window: Placed) -> Placed:

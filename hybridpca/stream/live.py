@@ -4,7 +4,8 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
@@ -14,11 +15,13 @@ import numpy as np
 from hybridpca.cluster.routing import ByKey, Router
 from hybridpca.cluster.tally import Tally
 from hybridpca.core.model import Model
-from hybridpca.core.rows import Array, block_rows, require_finite, working_dtype
+from hybridpca.core.rows import Array, Names, block_rows, require_finite, working_dtype
+from hybridpca.sources.shelves import HeldRows
+from hybridpca.store.state import State
 from hybridpca.stream.batch import Batch, Intake, Labels, rows_of
 from hybridpca.stream.feeder import Feeder
 from hybridpca.stream.incidents import Event
-from hybridpca.stream.lanes import Crew
+from hybridpca.stream.lanes import Crew, done
 from hybridpca.stream.learner import Learner
 from hybridpca.stream.live_scores import LiveScores
 from hybridpca.stream.monitor import Monitor, Rows, Verdict
@@ -37,12 +40,17 @@ Channel: TypeAlias = Literal["models", "scores", "late", "rejected", "events"]
 
 _MOST_SECONDS_AHEAD = 3600
 _FOLDED_BYTES_SENT = 16 << 20
+# Panes that partitions may open ahead of a slow one, and the share of the workers' memory that these may take.
+_MOST_PANES_AHEAD, _AHEAD_SHARE = 1000, 0.25
 
 
 class Outputs(Protocol):
     def wanted(self, channel: Channel) -> bool: ...
 
     def send(self, channel: Channel, item: object) -> None: ...
+
+    def prepare_event(self, event: Event) -> Callable[[], None]:
+        """Called as the event is raised. The result sends it, behind the scores of the rows before."""
 
 
 @dataclass
@@ -51,6 +59,9 @@ class Counts:
     late: int = 0
     rejected: int = 0
     models: int = 0
+    # From a followed source: dead letters, and messages without a value.
+    refused: int = 0
+    empty: int = 0
 
 
 class LiveJob:
@@ -64,9 +75,10 @@ class LiveJob:
         router: Router,
         versions: Versions,
         outputs: Outputs,
+        rebaseline: threading.Event,
     ) -> None:
         self.counts = Counts()
-        self.rebaseline = threading.Event()
+        self._rebaseline = rebaseline
         self._plan = plan
         self._crew = crew
         self._router = router
@@ -76,6 +88,9 @@ class LiveJob:
         self._watermark = Watermark(partitions or 0, plan.window.out_of_order, plan.window.idle_seconds)
         self._lock = threading.RLock()
         self._busy_seconds = 0.0
+        # From a source that the job follows: when it last told of its partitions, and the earliest tick to come.
+        self._heard_at: float | None = None
+        self._to_come = AFTER_ALL
         self._monitor: Monitor | None = None
         self._reached = BEFORE_ALL
         self._receipts: deque[tuple[int, Callable[[], None]]] = deque()
@@ -91,18 +106,98 @@ class LiveJob:
             self._crew.raise_failure()
             batch = self._intake.check(item)
             # Folding reads every value, so it serves as the check too.
-            folded = self._fold_whole(batch)
-            if folded is None:
+            folded = None if (held := isinstance(batch.X, HeldRows)) else self._fold_whole(batch)
+            if folded is None and not held:
                 require_finite(batch.X)
             if len(batch.X) and not self._intake.settled:
                 self._start(batch.X.shape[1])
             with self._working() as now:
                 self._take(batch, now, receipt, folded)
 
-    def tick(self) -> None:
-        """Do what time alone brings about: send waiting rows to be scored, and pass over idle partitions."""
+    def expect(self, width: int, names: Names | None) -> None:
+        """Settle the features before any batch has come."""
+        self._intake.names = names
+        self._start(width)
+
+    def hear(self, caught_up: Mapping[int, bool], to_come: int | None) -> None:
+        """Such a source knows which partitions have a backlog, so the clock need not stop while the job works."""
+        with self._lock:
+            self._to_come = AFTER_ALL if to_come is None else to_come
+            self._heard_at = time.monotonic() if caught_up or self._heard_at is None else self._heard_at
+            for partition, is_caught_up in caught_up.items():
+                self._watermark.observe(partition, None, self._heard_at, is_caught_up)
+
+    @property
+    def scoring_model(self) -> Model | None:
+        scoring = self._intake.settled and (self._monitor or self._outputs.wanted("scores"))
+        return self._scores.current_model() if scoring and not self._plan.spec.lags else None
+
+    @property
+    def hold_from(self) -> int:
+        """Once too many panes are open, the window end that no partition should go beyond."""
+        if not self._intake.settled:
+            return AFTER_ALL
+        panes, window = self._learner.panes, self._plan.window
+        fitting = int(_AHEAD_SHARE * self._crew.workers.room.bytes_each / self._learner.pane_bytes)
+        due = (window.size + window.out_of_order) // window.pane + 2
+        return panes.next_end if len(panes) > due + min(fitting, _MOST_PANES_AHEAD) else AFTER_ALL
+
+    def awaits_idleness(self) -> bool:
+        """Whether a window would close if the silent partitions were idle."""
+        if not self._intake.settled or self._plan.window.by_count:
+            return False
+        with self._lock, self._working():
+            self._feeder.send()
+        contents = self._learner.panes.oldest()
+        return contents is not None and contents.end <= self._watermark.furthest + 1
+
+    def release(self, force: bool) -> bool:
+        """Send all rows on their way to the outputs, if that takes no model that is not there yet."""
+        with self._lock, self._working():
+            if self._intake.settled:
+                self._feeder.score_waiting({})
+                self._scores.release(force)
+            return not (self._intake.settled and self._scores.waiting)
+
+    def after_scores(self, action: Callable[[], object]) -> Future[Any]:
+        """Call `action` when the rows that have been released have gone out."""
+        with self._lock:
+            return self._scores.scorer.afterwards(action) if self._intake.settled else done(action())
+
+    def saved(self) -> State | None:
+        with self._lock, self._working():
+            if not self._intake.settled:
+                return None
+            self._feeder.send()
+            counts, starting = dict(vars(self.counts)), self._scores.starting
+            return {
+                "width": self._intake.width,
+                "names": self._intake.names,
+                "counts": self._learner.lane.submit(lambda: counts | {"models": self.counts.models}),
+                "reached": self._reached,
+                "watermark": self._watermark.saved(),
+                "learner": self._learner.saved(),
+                "starting": starting if self._learner.newest is None else None,
+                "lags": self._lagger.saved(),
+                "monitor": self._monitor and self._monitor.saved(),
+            }
+
+    def restore(self, state: State) -> None:
+        self.expect(state["width"], state["names"])
+        self.counts, self._reached = Counts(**state["counts"]), state["reached"]
+        self._watermark.restore(state["watermark"])
+        self._learner.restore(state["learner"], self._versions.adopt)
+        self._scores.starting = state["starting"] and done(state["starting"])
+        self._lagger.restore(state["lags"])
+        if self._monitor is not None:
+            self._monitor.restore(state["monitor"])
+
+    def poll_requests(self) -> None:
         if self._monitor is not None:
             self._monitor.requests.poll()
+
+    def tick(self) -> None:
+        """Do what time alone brings about: send waiting rows to be scored, and pass over idle partitions."""
         if self._intake.settled and self._crew.failure is None and self._lock.acquire(blocking=False):
             try:
                 with self._working() as now:
@@ -116,6 +211,13 @@ class LiveJob:
             finally:
                 self._lock.release()
 
+    def drain(self) -> None:
+        with self._lock:
+            if self._intake.settled:
+                self._feeder.in_flight.drain()
+                self._learner.lane.drain()
+                self._scores.scorer.drain()
+
     def flush(self) -> None:
         """Close every window, and wait until all has gone out."""
         with self._lock, self._working():
@@ -125,9 +227,7 @@ class LiveJob:
                 if self._monitor is not None:
                     self._monitor.close()
                 self._advance(AFTER_ALL)
-                self._feeder.in_flight.drain()
-                self._learner.lane.drain()
-                self._scores.scorer.drain()
+                self.drain()
                 self._feeder.free_buffers()
             for _, receipt in self._receipts:
                 receipt()
@@ -138,7 +238,7 @@ class LiveJob:
         self._crew.raise_failure()
         began = time.monotonic()
         try:
-            yield began - self._busy_seconds
+            yield began - self._busy_seconds if self._heard_at is None else self._heard_at
         except BaseException as error:
             self._crew.fail(error)
             raise
@@ -159,13 +259,13 @@ class LiveJob:
         self._feeder = Feeder(self._crew.workers, self._learner, self._scores, self._plan.window.pane)
         self._lagger = Lagger(self._plan.spec.lags, width)
         if self._plan.watch is not None:
-            requests = RebaselineRequests(self._versions, self._plan.init, self.rebaseline)
+            requests = RebaselineRequests(self._versions, self._plan.init, self._rebaseline)
             self._monitor = Monitor(self._plan, self._learner, requests, self._report, self._feeder.send)
         self._intake.settle(width)
 
     def _report(self, event: Event) -> None:
         if self._outputs.wanted("events"):
-            self._scores.scorer.submit([], lambda _: self._outputs.send("events", event))
+            self._scores.scorer.afterwards(self._outputs.prepare_event(event))
 
     def _publish(self, model: Model) -> Model:
         published = self._versions.publish(model)
@@ -183,7 +283,7 @@ class LiveJob:
         if plan.spec.solver != "sketch" or plan.spec.lags or plan.watch or not self._intake.settled or not len(batch.X):
             return None
         ticks = self._ticks(batch)
-        if ticks.max() > _horizon() or self._piece_rows(batch.X, 0, int(ticks[0])) < len(ticks):
+        if ticks.max() > horizon() or self._piece_rows(batch.X, 0, int(ticks[0])) < len(ticks):
             return None
         return self._fold(batch.X, ticks)
 
@@ -224,10 +324,10 @@ class LiveJob:
     def _ticks_to_learn(self, batch: Batch, ticks: Array) -> tuple[Array, int | None]:
         """The rows' ticks, with late and rejected rows set aside, and the newest tick that can be believed."""
         newest: int | None = int(ticks.max())
-        horizon, earliest = _horizon(), self._learner.panes.earliest_open
-        if newest is not None and newest <= horizon and ticks.min() >= earliest:
+        latest, earliest = horizon(), self._learner.panes.earliest_open
+        if newest is not None and newest <= latest and ticks.min() >= earliest:
             return ticks, newest
-        late, rejected = ticks < earliest, ticks > horizon
+        late, rejected = ticks < earliest, ticks > latest
         if rejected.any() and not self.counts.rejected:
             log.warning("Rows stamped over an hour ahead of the clock are not learned. Are the times in UTC?")
         self.counts.late += int(late.sum())
@@ -248,9 +348,13 @@ class LiveJob:
 
     def _take_piece(self, piece: Batch, ticks: Array, folded: Tally | None) -> None:
         rows, unready, doubted = piece.X, np.zeros(len(ticks), bool), None
+        wanted, model = self._outputs.wanted("scores"), self.scoring_model if isinstance(rows, HeldRows) else None
+        # Lags and the first model are made here.
+        if isinstance(rows, HeldRows) and (self._plan.spec.lags or (wanted and model is None)):
+            rows = rows.take()
         if self._plan.spec.lags:
             rows, unready = self._lagger.lag(rows, piece.partition, piece.keys)
-        wanted, unlearned = self._outputs.wanted("scores"), unready
+        unlearned = unready
         labels = Labels(len(rows), piece.times, piece.ids, piece.partition, unready) if wanted else None
         self._learner.refresh.count(int(np.count_nonzero(ticks != UNLEARNED)))
         if self._monitor and (verdict := self._judge(self._monitor, piece, rows, ticks, unready)):
@@ -259,6 +363,25 @@ class LiveJob:
                 self._scores.pass_on(verdict.scores, labels)
             labels, doubted, unlearned = None, verdict.doubted, ~(verdict.learned | verdict.doubted)
         ticks = np.where(unlearned, UNLEARNED, ticks) if unlearned.any() else ticks
+        if isinstance(rows, HeldRows):
+            if labels is not None and model is not None:
+                self._feeder.score_waiting({})
+                self._scores.score_held(rows, labels, model)
+            self._feeder.stage(rows, ticks, rows.worker, None, doubted)
+        else:
+            self._deal(piece, rows, ticks, labels, doubted, folded)
+        if self._monitor is not None:
+            self._monitor.act()
+
+    def _deal(
+        self,
+        piece: Batch,
+        rows: Array,
+        ticks: Array,
+        labels: Labels | None,
+        doubted: Array | None,
+        folded: Tally | None,
+    ) -> None:
         if folded is None and doubted is None and self._plan.spec.solver == "sketch":
             folded = self._fold(rows, ticks)
         dealt = self._router.deal(piece.partition if len(self._crew.workers.hosts) > 1 else 0, piece.keys)
@@ -266,8 +389,6 @@ class LiveJob:
             self._feeder.in_flight.add(tasks)
         if folded is None or labels is not None:
             self._feeder.stage(rows, ticks if folded is None else np.full(len(rows), UNLEARNED), dealt, labels, doubted)
-        if self._monitor is not None:
-            self._monitor.act()
 
     def _judge(self, monitor: Monitor, piece: Batch, rows: Array, ticks: Array, unready: Array) -> Verdict | None:
         """A monitor scores here and now, since the outcome decides what the workers get. None before it has a model."""
@@ -279,7 +400,7 @@ class LiveJob:
         return monitor.judge(model, scored(model, rows), known)
 
     def _advance(self, until: int) -> None:
-        learner = self._learner
+        learner, until = self._learner, min(until, self._to_come)
         if until < learner.panes.next_end and not learner.refresh.due:
             return
         self._feeder.send(until)
@@ -293,7 +414,7 @@ class LiveJob:
             learner.lane.submit(_acknowledge, self._scores.scorer.last, ready)
 
 
-def _horizon() -> int:
+def horizon() -> int:
     return int((time.time() + _MOST_SECONDS_AHEAD) * TICKS_PER_SECOND)
 
 

@@ -10,12 +10,13 @@ import numpy as np
 from hybridpca.cluster.workers import Ref
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array, working_dtype
+from hybridpca.sources.shelves import HeldRows
 from hybridpca.stream.batch import Labels, ScoredBatch
 from hybridpca.stream.incidents import silenced
 from hybridpca.stream.lanes import Crew, done
 from hybridpca.stream.learner import Learner
 from hybridpca.stream.plan import Plan
-from hybridpca.stream.scorer import Scorer, Stretch, VersionedScores, Work, assemble
+from hybridpca.stream.scorer import Scorer, Stretch, VersionedScores, Work, assemble, scored
 from hybridpca.stream.versions import Versions
 
 _MOST_PROVISIONAL_ROWS = 4096
@@ -50,6 +51,20 @@ class LiveScores:
         self._first_count = 0
         self._held: list[tuple[Sequence[Sent], Sequence[Labels]]] = []
 
+    @property
+    def waiting(self) -> bool:
+        """Whether rows are held for want of a model."""
+        return bool(self._held)
+
+    def current_model(self) -> Model | None:
+        """What would score a row now, even if it is provisional."""
+        model = self._model(force=False)
+        return model.result() if model else None
+
+    def score_held(self, rows: HeldRows, labels: Labels, model: Model) -> None:
+        provisional = self._plan.init is None and self.starting is not None and model is self.starting.result()
+        self.pass_on(scored(model, rows), labels._replace(unready=labels.unready | provisional))
+
     def note(self, rows: Array) -> None:
         """Keep the stream's first rows, for a provisional model."""
         room = max(_MOST_PROVISIONAL_ROWS, 2 * self._plan.fewest_rows) - self._first_count
@@ -68,10 +83,7 @@ class LiveScores:
 
     def ready_model(self) -> Model | None:
         """The newest model that may raise alarms."""
-        if self._learner.newest is None and self._plan.init is None:
-            return None
-        model = self._model(force=False)
-        return model.result() if model else None
+        return None if self._learner.newest is None and self._plan.init is None else self.current_model()
 
     def release(self, force: bool) -> None:
         """Score what is held, if there is a model. With `force`, make one from however few rows there are."""

@@ -30,6 +30,13 @@ def _reachable(node: Any, way: str) -> Iterator[Any]:
                 yield other
 
 
+def on_loop(node: Any) -> bool:
+    try:
+        return node.loop is not None and asyncio.get_running_loop() is node.loop.asyncio_loop
+    except RuntimeError:
+        return False
+
+
 def run_on(loop: Any, coroutine: Any) -> None:
     asyncio.run_coroutine_threadsafe(coroutine, loop.asyncio_loop).result()
 

@@ -9,6 +9,7 @@ import numpy as np
 from hybridpca.cluster.tally import Selection
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
+from hybridpca.store.state import State, fields_of, set_fields
 from hybridpca.stream.incidents import Alarms, Event, NewNormal, as_bound, silenced
 from hybridpca.stream.learner import Handover, Learner
 from hybridpca.stream.pane import Pane
@@ -51,6 +52,11 @@ class Verdict(NamedTuple):
 
 
 class Monitor:
+    _SAVED = (
+        *("_guarding", "_first_tick", "_reached", "_reached_before", "_stamp", "_last_rows"),
+        *("_relearning", "_on_trial", "_trial_end"),
+    )
+
     def __init__(
         self,
         plan: Plan,
@@ -86,6 +92,31 @@ class Monitor:
         self._on_trial, self._trial_end = False, BEFORE_ALL
         self.requests = requests
         learner.guard = self
+
+    def saved(self) -> State:
+        def saved_change(change: Change) -> State:
+            return fields_of(change, *Change.SAVED) | {"heard": self._lasting.get(change)}
+
+        return fields_of(self, *self._SAVED) | {
+            "alarms": self._alarms.saved(Alarms.saved),
+            "changes": self._changes.saved(saved_change),
+            "spell": fields_of(self._spell, *Spell.SAVED),
+            "watched": self._watched.saved(),
+            "request": self.requests.saved(),
+        }
+
+    def restore(self, state: State) -> None:
+        def restore_change(change: Change, saved: State) -> None:
+            set_fields(change, saved, *Change.SAVED)
+            if saved["heard"] is not None:
+                self._lasting[change] = saved["heard"]
+
+        set_fields(self, state, *self._SAVED)
+        self._alarms.restore(state["alarms"], Alarms.restore)
+        self._changes.restore(state["changes"], restore_change)
+        set_fields(self._spell, state["spell"], *Spell.SAVED)
+        self._watched.restore(state["watched"])
+        self.requests.restore(state["request"])
 
     def rows_to_judge(self, ticks: Array) -> int:
         """How many of the next rows may be judged together: up to where a window ends or a change may be accepted."""

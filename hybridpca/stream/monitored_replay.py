@@ -7,23 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from hybridpca.cluster.workers import Ref, Workers
+from hybridpca.cluster.workers import Ref
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
+from hybridpca.sources.reading import Loaded
 from hybridpca.stream.monitor import Monitor, Rows
-from hybridpca.stream.reading import Loaded
 from hybridpca.stream.replay import Replay
 from hybridpca.stream.scorer import Scorer, Stretch, VersionedScores
 
 
 class MonitoredReplay(Replay):
-    def __init__(
-        self, monitor: Monitor, workers: Workers, scorer: Scorer, stamps: Callable[[Loaded, int], Array], *replay: Any
-    ) -> None:
+    def __init__(self, monitor: Monitor, scorer: Scorer, stamps: Callable[[Loaded, int], Array], *replay: Any) -> None:
         """`stamps` gives the times or numbers of a block's rows, from the number of rows before it."""
         super().__init__(*replay)
         self._monitor = monitor
-        self._workers = workers
         self._scorer = scorer
         self._stamps = stamps
 

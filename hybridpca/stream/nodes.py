@@ -1,17 +1,13 @@
 """The streamz nodes: `rescale`, `windowed_pca` and `sink_to_snapshots`."""
 
 import copy
-import threading
-import weakref
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 from streamz import Sink, Stream
 
-from hybridpca.cluster.routing import ROUTERS, make_router
+from hybridpca.cluster.routing import ROUTERS
 from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core.model import Model
 from hybridpca.core.spec import PCASpec
@@ -20,18 +16,15 @@ from hybridpca.store.folder import Location, StorageOptions
 from hybridpca.store.snapshots import Store
 from hybridpca.stream import loops
 from hybridpca.stream.batch import Batch, ScoredBatch
-from hybridpca.stream.hashing_job import HashingJob
+from hybridpca.stream.follow_nodes import follow, followed_source
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.live import Channel, Counts, LiveJob
-from hybridpca.stream.plan import HashingPlan, WatchOptions, make_plan
+from hybridpca.stream.live import Counts
+from hybridpca.stream.plan import WatchOptions, make_plan
+from hybridpca.stream.pushed import Pushed, Work
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.window import Span, Window
 
 __all__ = ["Batch", "ScoredBatch", "rescale", "sink_to_snapshots", "windowed_pca"]
-
-_TICK_SECONDS = 0.02
-# In this process no rows wait to be scored, and a tick only looks for idle partitions.
-_IDLE_TICK_SECONDS = 0.25
 
 
 class rescale(Stream):
@@ -147,31 +140,21 @@ class windowed_pca(Stream):
             require_count("partitions", partitions)
             if dealer is not None:
                 raise SettingError("partitions was given to both rescale and windowed_pca. Give it to rescale only.")
-        self._crew = Crew((dealer.cluster if dealer and method != "hashing" else ClusterSpec(workers=0)).open())
+        cluster = dealer.cluster if dealer and method != "hashing" else ClusterSpec(workers=0)
+        work, source = Work(plan, cluster, dealer.routing if dealer else "rescale"), followed_source(upstream)
+        self._host: Pushed | follow
+        if source is None:
+            crew = Crew(cluster.open())
+        else:
+            source.attach(self, work)
         super().__init__(upstream, stream_name=stream_name)
         self.scores, self.late, self.rejected, self.events = (Stream(loop=self.loop) for _ in range(4))
         for stream in (self.scores, self.late, self.rejected, self.events):
             # streamz holds downstream nodes weakly, and a sink on one of these must keep this node alive.
             stream.node = self
         self.versions = Versions(init)
-        partitions = dealer.partitions if dealer else partitions
-        self._outputs = _Outputs(self, self._crew)
-        self._job: LiveJob | HashingJob
-        if isinstance(plan, HashingPlan):
-            self._job = HashingJob(plan, partitions, self._crew, self.versions, self._outputs)
-        else:
-            router = make_router(dealer.routing if dealer else "rescale", partitions or 1, self._crew.workers.hosts)
-            self._job = LiveJob(plan, partitions, self._crew, router, self.versions, self._outputs)
         self._off_loop = ThreadPoolExecutor(1, "hybridpca-intake")
-        self._flushed = False
-        self._unheard: deque[Exception] = deque(maxlen=1)
-        self._queues = loops.Queues(self._unheard.append)
-        self._queues.watch(loops.ancestors(self))
-        if self._queues:
-            loops.check_before_emitting(self, partial(_raise_unheard, self._unheard))
-        self._stopped = threading.Event()
-        threading.Thread(target=_keep_ticking, args=(self._job, self._crew, self._stopped), daemon=True).start()
-        weakref.finalize(self, self._stopped.set)
+        self._host = source or Pushed(self, work, dealer.partitions if dealer else partitions, crew, self._off_loop)
 
     def __enter__(self) -> Self:
         return self
@@ -182,12 +165,12 @@ class windowed_pca(Stream):
     @property
     def counts(self) -> Counts:
         """Rows taken in, how many of them were late or rejected, and models emitted."""
-        return self._job.counts
+        return self._host.job.counts
 
     @property
     def starting_model(self) -> Model | None:
         """What scored the rows from before the first window's model: `init`, or a provisional model."""
-        return self._job.starting_model
+        return self._host.job.starting_model
 
     def update(self, x: Any, who: Any = None, metadata: Any = None) -> Any:
         receipt = None
@@ -196,39 +179,27 @@ class windowed_pca(Stream):
             self._retain_refs(metadata)
             receipt = partial(self._release_refs, metadata)
         if self.loop is None:
-            self._job.accept(x, receipt)
+            self._host.job.accept(x, receipt)
             return []
         # The caller may reuse its buffer before the other thread has read it.
-        return self.loop.run_in_executor(self._off_loop, self._job.accept, copy.deepcopy(x), receipt)
+        return self.loop.run_in_executor(self._off_loop, self._host.job.accept, copy.deepcopy(x), receipt)
 
     def rebaseline(self) -> None:
         """Take the present as the new normal, from the next batch at the latest. Any thread or sink may call this."""
-        if not self._monitors or not isinstance(self._job, LiveJob):
+        if not self._monitors:
             raise SettingError("Only a node that monitors keeps a baseline. Build it with monitor=True.")
-        self._job.rebaseline.set()
+        self._host.rebaseline.set()
 
     def flush(self) -> Any:
-        """End the input: close what is open, wait, and raise what failed. In an asynchronous stream, await it."""
-        return self.loop.run_in_executor(None, self._flush) if self.asynchronous else self._flush()
+        """End the input: close what is open, wait, and raise what failed. In an asynchronous stream, await it.
+
+        After `follow`, it is that source's `run`, and open windows stay in the checkpoint.
+        """
+        return self.loop.run_in_executor(None, self._host.flush) if self.asynchronous else self._host.flush()
 
     def close(self) -> None:
         """Stop without closing the open windows."""
-        self._stopped.set()
-        self._crew.close()
-
-    def _flush(self) -> None:
-        if not self._flushed:
-            try:
-                self._queues.drain()
-                # Behind the batches that are still on their way in.
-                self._off_loop.submit(int).result()
-                self._job.flush()
-                self._outputs.queues.drain()
-                self._crew.raise_failure()
-                self._flushed = True
-            finally:
-                self.close()
-        _raise_unheard(self._unheard)
+        self._host.stop()
 
 
 class sink_to_snapshots(Sink):
@@ -265,41 +236,6 @@ class sink_to_snapshots(Sink):
         if self._numbers is not None and self._numbers.store is self._store:
             self._numbers.store = None
         super().destroy()
-
-
-class _Outputs:
-    """The node's streams, one item at a time. It holds the node weakly, so that a dropped node stops its job."""
-
-    def __init__(self, node: windowed_pca, crew: Crew) -> None:
-        self.queues = loops.Queues(crew.fail)
-        streams = {name: node if name == "models" else getattr(node, name) for name in get_args(Channel)}
-        self._streams = weakref.WeakValueDictionary(streams)
-        self._lock = threading.RLock()
-
-    def wanted(self, channel: Channel) -> bool:
-        return len(self._streams[channel].downstreams) > 0
-
-    def send(self, channel: Channel, item: object) -> None:
-        stream = self._streams[channel]
-        with self._lock:
-            if stream.loop is not None:
-                self.queues.watch(loops.descendants(stream))
-            loops.emit_and_wait(stream, item)
-
-
-def _raise_unheard(errors: deque[Exception]) -> None:
-    if errors:
-        error = errors.pop()
-        error.add_note("This came from an earlier batch, behind a queue. A batch that was just emitted was not taken.")
-        raise error
-
-
-def _keep_ticking(job: LiveJob | HashingJob, crew: Crew, stopped: threading.Event) -> None:
-    while not stopped.wait(_IDLE_TICK_SECONDS if crew.workers.inline else _TICK_SECONDS):
-        # The job keeps its failure for the next `emit` or `flush`.
-        with suppress(Exception):
-            job.tick()
-    crew.close()
 
 
 for _node in (rescale, windowed_pca, sink_to_snapshots):

@@ -16,20 +16,29 @@ class RebaselineRequests:
         """The program sets `asked`."""
         self._versions = versions
         self._asked = asked or threading.Event()
+        self._stored = False
         self._polled = time.monotonic()
-        self._last = versions.store.rebaseline_request() if versions.store else None
+        request = versions.store.rebaseline_request() if versions.store else None
+        self._last = self._taken = request and request.id
         # A request that no job has heard yet concerns the model that this one starts from.
-        if versions.store and self._last and init and self._last.version == init.version and versions.store.holds(init):
-            self._asked.set()
+        if versions.store and request and init and request.version == init.version and versions.store.holds(init):
+            self._stored = True
 
     def poll(self) -> None:
         if self._versions.store is not None and time.monotonic() - self._polled >= _POLL_SECONDS:
             self._polled, request = time.monotonic(), self._versions.store.rebaseline_request()
-            if request is not None and request != self._last:
-                self._last = request
-                self._asked.set()
+            if request is not None and request.id != self._last:
+                self._last, self._stored = request.id, True
 
     def take(self) -> bool:
-        if asked := self._asked.is_set():
+        if asked := self._asked.is_set() or self._stored:
             self._asked.clear()
+            self._taken, self._stored = self._last, False
         return asked
+
+    def saved(self) -> str | None:
+        return self._taken
+
+    def restore(self, taken: str | None) -> None:
+        """A request that has been made since the checkpoint is still to be followed."""
+        self._taken, self._stored = taken, self._last not in (taken, None)

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from itertools import islice
 
 import numpy as np
 
-from hybridpca.cluster.workers import Ref
+from hybridpca.cluster.workers import Ref, Workers
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
 from hybridpca.errors import InputError
+from hybridpca.sources.reading import Loaded, ticks_of
+from hybridpca.store.state import State, fields_of, set_fields
 from hybridpca.stream.lanes import InFlight, done
 from hybridpca.stream.learner import Learner
 from hybridpca.stream.plan import Plan
-from hybridpca.stream.reading import Loaded, ticks_of
 from hybridpca.stream.scorer import Stretch, VersionedScores
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.watermark import AFTER_ALL
@@ -24,26 +24,47 @@ Score = Callable[[Loaded, list[Stretch]], None]
 class Replay:
     """Which model scores a row follows from the rows alone, so the output does not depend on the workers."""
 
+    _SAVED = ("rows", "_unscored_rows")
+
     def __init__(
-        self, plan: Plan, learner: Learner, in_flight: InFlight, versions: Versions, score: Score | None
+        self,
+        plan: Plan,
+        learner: Learner,
+        workers: Workers,
+        in_flight: InFlight,
+        versions: Versions,
+        score: Score | None,
+        read_again: Callable[[], Iterator[Loaded]],
     ) -> None:
+        """`read_again` gives the blocks from the start: those before the first model are not kept."""
         self.rows = 0
         self._plan = plan
         self._learner = learner
+        self._workers = workers
         self._in_flight = in_flight
         self._score = score
+        self._read_again = read_again
         self._first = done(versions.adopt(plan.init)) if plan.init and (score or plan.watch) else None
-        self._unscored_blocks = 0
+        self._unscored_rows = 0
 
-    def run(self, blocks: Iterator[Loaded], read_again: Callable[[], Iterator[Loaded]]) -> None:
-        """`read_again` gives the same blocks from the start: those before the first model are not kept."""
-        for block in blocks:
-            stretches = self._learn(block)
-            if self._score is not None and self._first is None:
-                self._unscored_blocks += 1
-            elif self._score is not None:
-                self._score_earlier(read_again)
-                self._score(block, stretches)
+    def saved(self) -> State:
+        return fields_of(self, *self._SAVED)
+
+    def restore(self, state: State) -> None:
+        """After the learner."""
+        set_fields(self, state, *self._SAVED)
+        self._first = self._first or self._learner.first
+
+    def take(self, block: Loaded, interrupted: Callable[[], bool]) -> None:
+        """All of the block or, if `interrupted`, some of its first rows."""
+        count, stretches = self._learn(block, interrupted)
+        if self._score is not None and self._first is None:
+            self._unscored_rows += count
+        elif self._score is not None:
+            self._score_earlier()
+            self._score(block.cut(self._workers, 0, count), stretches)
+
+    def finish(self) -> None:
         self._close_windows(AFTER_ALL)
         self._in_flight.drain()
         self._learner.lane.drain()
@@ -52,14 +73,14 @@ class Replay:
                 f"No window of the {self.rows:,} rows has the {self._plan.fewest_rows} that a model takes. "
                 "Choose a longer window or fewer components."
             )
-        self._score_earlier(read_again)
+        self._score_earlier()
 
-    def _learn(self, block: Loaded) -> list[Stretch]:
+    def _learn(self, block: Loaded, interrupted: Callable[[], bool]) -> tuple[int, list[Stretch]]:
         learner, window = self._learner, self._plan.window
         ticks: Array = np.arange(self.rows, self.rows + block.n_rows) if window.by_count else ticks_of(block.labels)
         models, start = [], 0
         tasks: list[Ref] = []
-        while start < block.n_rows:
+        while start < block.n_rows and not (start and interrupted()):
             tick = int(ticks[start])
             self._close_windows(tick)
             pane_end = int(np.searchsorted(ticks, tick - tick % window.pane + window.pane))
@@ -78,12 +99,8 @@ class Replay:
             self._first = self._first or learner.first
             start = stop
         self._in_flight.add(tasks)
-        self.rows += block.n_rows
-        return (
-            [Stretch(rows, model or self._first, quiet, made) for rows, model, quiet, made in models]
-            if self._first
-            else []
-        )
+        self.rows, first = self.rows + start, self._first
+        return start, [Stretch(rows, model or first, quiet, made) for rows, model, quiet, made in models if first]
 
     def _most_rows(self, ticks: Array) -> int:
         """How many of the next rows of a pane may be taken together."""
@@ -100,8 +117,9 @@ class Replay:
         self._learner.close_windows(until)
         self._first = self._first or self._learner.first
 
-    def _score_earlier(self, read_again: Callable[[], Iterator[Loaded]]) -> None:
-        if self._unscored_blocks and self._score is not None and self._first is not None:
-            for block in islice(read_again(), self._unscored_blocks):
-                self._score(block, [Stretch(slice(None), self._first, block.n_rows)])
-            self._unscored_blocks = 0
+    def _score_earlier(self) -> None:
+        blocks = self._read_again() if self._unscored_rows else iter(())
+        while self._unscored_rows and self._score is not None and self._first is not None:
+            block = next(blocks).cut(self._workers, 0, self._unscored_rows)
+            self._score(block, [Stretch(slice(None), self._first, block.n_rows)])
+            self._unscored_rows -= block.n_rows

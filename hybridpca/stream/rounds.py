@@ -1,13 +1,15 @@
 """Gathers micro-batches into one block for each worker, since a Dask task for each would cost more than its work."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hybridpca.cluster.tally import Selection
+from hybridpca.cluster.workers import Ref, Workers
 from hybridpca.core.buffers import Recycler
 from hybridpca.core.rows import Array, block_rows
+from hybridpca.sources.shelves import HeldRows
 from hybridpca.stream.batch import Labels
 from hybridpca.windows.watermark import AFTER_ALL
 
@@ -22,22 +24,30 @@ def only_pane(ticks: Array, pane: int) -> int | None:
 
 
 class Block:
-    """Copies of the rows that were dealt to one worker, with their ticks. Rows never change once added."""
+    """The rows of one worker, with their ticks: copied into a buffer here or, without one, held by that worker."""
 
-    def __init__(self, rows: Array) -> None:
-        self._rows = rows
-        self._ticks = np.empty(len(rows), np.int64)
-        self._doubted = np.zeros(len(rows), bool)
+    def __init__(self, most_rows: int, buffer: Array | None) -> None:
+        self._buffer = buffer
+        self._held: list[HeldRows] = []
+        self._ticks = np.empty(most_rows, np.int64)
+        self._doubted = np.zeros(most_rows, bool)
         self.count = 0
 
     @property
-    def rows(self) -> Array:
-        return self._rows[: self.count]
+    def rows(self) -> Array | None:
+        """If they are here. They never change once added."""
+        return None if self._buffer is None else self._buffer[: self.count]
 
-    def add(self, rows: Array, ticks: Array, doubted: Array | bool) -> None:
+    def add(self, rows: Any, ticks: Array, doubted: Array | bool) -> None:
         room = slice(self.count, self.count + len(rows))
-        self._rows[room], self._ticks[room], self._doubted[room] = rows, ticks, doubted
-        self.count = room.stop
+        self._ticks[room], self._doubted[room], self.count = ticks, doubted, room.stop
+        if self._buffer is None:
+            self._held.append(rows)
+        else:
+            self._buffer[room] = rows
+
+    def on_worker(self, workers: Workers, worker: int) -> Ref:
+        return HeldRows.joined(self._held) if self._held else workers.put(self.rows, worker)
 
     def by_pane(self, pane: int, doubted: bool) -> Iterator[tuple[int, Selection, int]]:
         """The first tick of each pane that the block has rows to teach, those rows, and their number."""
@@ -64,8 +74,8 @@ class Unscored(NamedTuple):
 class Round:
     """The blocks that go to the workers together."""
 
-    def __init__(self, width: int, dtype: np.dtype[np.generic], recycler: Recycler) -> None:
-        self.dtype = dtype
+    def __init__(self, width: int, dtype: np.dtype[np.generic], recycler: Recycler, held: bool) -> None:
+        self.kind = dtype, held
         self.blocks: dict[int, Block] = {}
         self.unscored = Unscored([], {})
         self._unscored_rows = 0
@@ -76,14 +86,15 @@ class Round:
         workers = [dealt] if isinstance(dealt, int) else self.blocks
         return all(self.blocks[w].count + count <= self._shape[0] for w in workers if w in self.blocks)
 
-    def add(self, rows: Array, ticks: Array, dealt: int | Array, labels: Labels | None, doubted: Array | None) -> None:
+    def add(self, rows: Any, ticks: Array, dealt: int | Array, labels: Labels | None, doubted: Array | None) -> None:
         """Without `labels`, the rows are only learned. `doubted` ones are summarised apart."""
         shares: dict[int, slice | Array] = (
             {dealt: slice(None)} if isinstance(dealt, int) else {w: dealt == w for w in np.unique(dealt).tolist()}
         )
         for worker, chosen in shares.items():
             if worker not in self.blocks:
-                self.blocks[worker] = Block(self._recycler.empty(self._shape, self.dtype))
+                dtype, held = self.kind
+                self.blocks[worker] = Block(self._shape[0], None if held else self._recycler.empty(self._shape, dtype))
             self.blocks[worker].add(rows[chosen], ticks[chosen], doubted is not None and doubted[chosen])
             if labels is not None:
                 places = np.arange(self._unscored_rows, self._unscored_rows + len(rows))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from hybridpca.cluster.workers import Ref
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
 from hybridpca.core.scoring import Scores
+from hybridpca.sources.shelves import HeldRows
 from hybridpca.stream.lanes import Crew, done
 
 
@@ -45,15 +46,20 @@ class Scorer:
         self._dispatch = crew.lane("dispatch", depth)
         self._delivery = crew.lane("delivery", depth)
         self._sent: dict[int, tuple[Model, Ref]] = {}
-        self.last: Future[Future[None]] = done(done(None))
+        self.last: Future[Future[Any]] = done(done(None))
 
     @property
     def idle(self) -> bool:
         return self._dispatch.idle and self._delivery.idle
 
-    def submit(self, work: Sequence[Work], deliver: Callable[[list[VersionedScores]], None]) -> None:
+    def submit(self, work: Sequence[Work], deliver: Callable[[list[VersionedScores]], object]) -> None:
         """Call `deliver` with one result for each piece of work, after all earlier deliveries."""
         self.last = self._dispatch.submit(self._start, work, deliver)
+
+    def afterwards(self, action: Callable[[], object]) -> Future[Future[Any]]:
+        """Call `action` behind all earlier deliveries."""
+        self.submit([], lambda _: action())
+        return self.last
 
     def drain(self) -> None:
         self._dispatch.drain()
@@ -63,7 +69,7 @@ class Scorer:
         scores: VersionedScores = self._workers.fetch(self._task(worker, block, [stretch]))[0]
         return scores
 
-    def _start(self, work: Sequence[Work], deliver: Callable[[list[VersionedScores]], None]) -> Future[None]:
+    def _start(self, work: Sequence[Work], deliver: Callable[[list[VersionedScores]], object]) -> Future[Any]:
         tasks = [
             self._task(worker, block, [s for s in stretches if s.scores is None]) for worker, block, stretches in work
         ]
@@ -92,8 +98,9 @@ def score_block(rows: Array, spans: Sequence[tuple[slice, int]], *models: Model)
     return [scored(model, rows[span], quiet) for (span, quiet), model in zip(spans, models, strict=True)]
 
 
-def scored(model: Model, rows: Array, quiet: int = 0) -> VersionedScores:
-    return VersionedScores(**vars(model.score_rows(rows, quiet)), model_version=np.full(len(rows), model.version))
+def scored(model: Model, rows: Array | HeldRows, quiet: int = 0) -> VersionedScores:
+    scores = rows.scores(model) if isinstance(rows, HeldRows) else model.score_rows(rows, quiet)
+    return VersionedScores(**vars(scores), model_version=np.full(len(rows), model.version))
 
 
 def assemble(parts: Sequence[VersionedScores], places: Sequence[slice | Array], width: int = 0) -> VersionedScores:

@@ -9,6 +9,7 @@ import numpy as np
 from hybridpca.cluster.tally import Selection
 from hybridpca.core.lags import lagged, last_rows
 from hybridpca.core.rows import Array, working_dtype
+from hybridpca.store import state as stored
 
 State = TypeVar("State")
 
@@ -32,6 +33,13 @@ class Sequences(Generic[State]):
         for chosen in np.split(np.argsort(kinds, kind="stable"), np.cumsum(counts)[:-1]):
             yield self._state(partition, keys[chosen[:1]].tolist()[0]), chosen
 
+    def saved(self, save: Callable[[State], stored.State]) -> list[tuple[object, stored.State]]:
+        return [(name, save(state)) for name, state in self.states.items()]
+
+    def restore(self, saved: Any, restore: Callable[[State, stored.State], None]) -> None:
+        for name, state in saved:
+            restore(self._state(*((0, name) if isinstance(name, str) else (name, None))), state)
+
     def _state(self, partition: int, key: Any) -> State:
         name = partition if key is None else str(key)
         if name not in self.states:
@@ -50,6 +58,12 @@ class Lagger:
     def __init__(self, lags: int, features: int) -> None:
         self._lags = lags
         self._tails = Sequences(lambda partition, key: [np.empty((0, features))])
+
+    def saved(self) -> object:
+        return self._tails.saved(lambda tail: {"rows": tail[0]})
+
+    def restore(self, saved: object) -> None:
+        self._tails.restore(saved, lambda tail, state: tail.__setitem__(0, state["rows"]))
 
     def lag(self, rows: Array, partition: int, keys: Array | None) -> tuple[Array, Array]:
         """The wider rows, and which of them lack some lags."""

@@ -10,6 +10,7 @@ from hybridpca.core.calibration import Calibration, held_out
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
 from hybridpca.core.sample import Sample
+from hybridpca.store.state import State, fields_of, set_fields
 
 # With fewer scores than this from like models, or than half the window, folds of the window are added.
 _ENOUGH_SCORES = 500
@@ -29,7 +30,7 @@ class StreamLimits:
 
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._calibration = Calibration(site.spec.false_alarm_rate)
+        self.calibration = Calibration(site.spec.false_alarm_rate)
 
     def score_unseen(self, previous: Model, evidence: Evidence, worker: int) -> Array:
         """The statistics of the sampled rows that no model has seen."""
@@ -44,8 +45,8 @@ class StreamLimits:
 
     def note(self, scored: Sequence[tuple[Model, Array]], believed: bool) -> None:
         """Unless the scores are `believed` to be normal, their alarms have a bounded say."""
-        take = held_out if believed else self._calibration.before_learning
-        self._calibration = self._calibration.plus(
+        take = held_out if believed else self.calibration.before_learning
+        self.calibration = self.calibration.plus(
             *(take(*pair) for pair in scored if pair[0].limit_rule == "calibrated")
         )
 
@@ -54,9 +55,9 @@ class StreamLimits:
     ) -> Model:
         if model.limit_rule != "calibrated":
             return model
-        if afresh or self._calibration.like(model).n_rows < min(_ENOUGH_SCORES, model.n_samples / 2):
-            self._calibration = self._calibration.plus(*self._site.folds(summary, model, samples, weight).parts)
-        return self._calibration.like(model).applied_to(model)
+        if afresh or self.calibration.like(model).n_rows < min(_ENOUGH_SCORES, model.n_samples / 2):
+            self.calibration = self.calibration.plus(*self._site.folds(summary, model, samples, weight).parts)
+        return self.calibration.like(model).applied_to(model)
 
 
 def unseen_statistics(model: Model, places: Sequence[int], *samples: Sample) -> Array:
@@ -67,6 +68,8 @@ def unseen_statistics(model: Model, places: Sequence[int], *samples: Sample) -> 
 
 class Watched:
     """The statistics that a monitor's models have given lately. When they grow many, every second one goes."""
+
+    _SAVED = ("_step", "_seen", "_held")
 
     def __init__(self) -> None:
         self._parts: dict[Model, list[Array]] = {}
@@ -83,3 +86,10 @@ class Watched:
 
     def parts(self) -> list[tuple[Model, Array]]:
         return [(model, np.concatenate(parts)) for model, parts in self._parts.items()]
+
+    def saved(self) -> State:
+        return fields_of(self, *self._SAVED) | {"parts": self.parts()}
+
+    def restore(self, state: State) -> None:
+        set_fields(self, state, *self._SAVED)
+        self._parts = {model: [statistics] for model, statistics in state["parts"]}

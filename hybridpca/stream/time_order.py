@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from hybridpca.core.rows import working_dtype
 from hybridpca.sources.external_sort import ExternalSort
+from hybridpca.sources.reading import Loaded, ticks_of
 from hybridpca.sources.splits import SPLIT_BYTES, Block, Split
-from hybridpca.stream.reading import Loaded, ticks_of
 from hybridpca.windows.watermark import BEFORE_ALL
 
 _TICK, _PLACE, _ROW = "_hybridpca_tick", "_hybridpca_place", "_hybridpca_row"
@@ -23,6 +23,10 @@ def is_sorted(blocks: Iterable[Loaded]) -> bool:
             return False
         last = int(ticks[-1])
     return True
+
+
+def without_places(table: pa.Table) -> pa.Table:
+    return table.drop_columns([name for name in table.column_names if name == _PLACE])
 
 
 class TimeOrder:
@@ -53,7 +57,7 @@ class TimeOrder:
 
     def release_output(self, write: Callable[[pa.Table], None]) -> None:
         for table in self._by_place:
-            write(table.drop_columns(_PLACE))
+            write(without_places(table))
 
     def close(self) -> None:
         self._by_time.close()

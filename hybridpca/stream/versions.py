@@ -1,9 +1,18 @@
 """Gives each model of a job the version that its scores will name."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from hybridpca.core.model import Model
+from hybridpca.errors import SnapshotError
 from hybridpca.store.snapshots import Store
+
+# Two means of the same rows differ by rounding alone, which stays far below this share of their standard error.
+_SAME_MEAN = 1e-5
 
 
 class Versions:
@@ -13,9 +22,21 @@ class Versions:
         self.store = store
         self._init = init
         self._last = init.version if init else 0
+        self._require_turn: Callable[[], None] | None = None
+        # The versions that were stored after this job's last one, by their windows; and how far it has looked.
+        self._later: dict[object, int] = {}
+        self._looked = 0
+
+    def resume(self, after: int, require_turn: Callable[[], None]) -> None:
+        """From now on, a model of the same rows as a stored version above `after` is that version."""
+        self._require_turn, self._later = require_turn, {}
+        self._last = self._looked = after if self.store is None else min(after, self.store.latest())
 
     def publish(self, model: Model) -> Model:
-        numbered = self.store.publish(model) if self.store else replace(model, version=self._last + 1)
+        if self.store is None:
+            numbered = replace(model, version=self._last + 1)
+        else:
+            numbered = self.store.publish(model, partial(self._stored, self.store, model))
         self._last = numbered.version
         return numbered
 
@@ -23,6 +44,37 @@ class Versions:
         """A job's only model, which may be its starting model."""
         return self.adopt(model) if model is self._init else self.publish(model)
 
-    def adopt(self, init: Model) -> Model:
-        """The starting model, about to score rows."""
-        return self.store.adopt(init) if self.store else init
+    def adopt(self, model: Model) -> Model:
+        """A model that is about to score rows, published first if it is from elsewhere."""
+        if self.store is not None and not self.store.holds(model):
+            return self.publish(model)
+        self._last = max(self._last, model.version)
+        return model
+
+    def _stored(self, store: Store, model: Model, latest: int) -> Model | None:
+        if self._require_turn is None:
+            return None
+        # After `latest` was looked up: if a newer job publishes in between, this one's number is taken.
+        self._require_turn()
+        if max(self._looked, self._last) < latest:
+            for version in store.versions():
+                if version > max(self._looked, self._last):
+                    with suppress(SnapshotError):
+                        self._later[_window_of(store.read(version).model)] = version
+            self._looked = latest
+        if (version := self._later.pop(_window_of(model), 0)) > self._last:
+            with suppress(SnapshotError):
+                return found if _same_rows(found := store.read(version).model, model) else None
+        return None
+
+
+def _window_of(model: Model) -> object:
+    return model.method, model.window_start, model.window_end, model.refreshed_at
+
+
+def _same_rows(stored: Model, model: Model) -> bool:
+    if (stored.n_samples, stored.components.shape) != (model.n_samples, model.components.shape):
+        return False
+    apart, size = (np.linalg.norm(mean / model.scale) for mean in (stored.mean - model.mean, model.mean))
+    allowed = _SAME_MEAN * np.sqrt(model.total_variance / max(model.n_samples, 1)) + 4 * np.finfo(float).eps * size
+    return bool(apart <= allowed) and np.allclose(stored.scale, model.scale)

@@ -19,6 +19,8 @@ class Change:
     A pause in the rows longer than `longest_gap` does not count towards its age.
     """
 
+    SAVED = ("_alarms", "_ticks", "since")
+
     def __init__(self, false_alarm_rate: float, longest_gap: int) -> None:
         self._longest_gap = longest_gap
         self._begins, self._ends = _RECENT_ROWS * np.maximum([0.3, 0.1], np.array([5, 2]) * false_alarm_rate)
@@ -57,6 +59,8 @@ class Change:
 
 class Spell:
     """Changes that follow each other closely. One that comes and goes must be accepted in the end too."""
+
+    SAVED = ("_last", "_within", "_rows", "since")
 
     def __init__(self, longest_gap: int) -> None:
         self._longest_gap = longest_gap

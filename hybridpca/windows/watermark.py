@@ -1,6 +1,7 @@
 """How far event time has certainly come, across partitions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 BEFORE_ALL = -(1 << 62)
 AFTER_ALL = 1 << 62
@@ -38,10 +39,22 @@ class Watermark:
         if newest is not None:
             state.watermark = max(state.watermark, newest - self._out_of_order - 1)
 
+    @property
+    def furthest(self) -> int:
+        return max((state.watermark for state in self._partitions.values()), default=BEFORE_ALL)
+
+    def saved(self) -> dict[str, Any]:
+        return {"value": self.value, "partitions": [(p, state.watermark) for p, state in self._partitions.items()]}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """No partition is idle until it has been heard to be caught up, and has stayed silent."""
+        self.value = saved["value"]
+        self._partitions = {p: _Partition(0, watermark, caught_up=False) for p, watermark in saved["partitions"]}
+
     def advance(self, now: float) -> int:
         states = self._partitions.values()
         active = [s.watermark for s in states if not s.caught_up or now - s.heard_at < self._idle_seconds]
         # With every partition idle, none is left to wait for.
-        reached = min(active) if active else max((s.watermark for s in states), default=BEFORE_ALL)
+        reached = min(active) if active else self.furthest
         self.value = max(self.value, reached)
         return self.value

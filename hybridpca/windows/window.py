@@ -29,6 +29,7 @@ _UNITS = {
     }.items()
     for name in names.split()
 }
+_PLAIN_UNITS = ("us", "ms", "s", "min", "h", "d")
 _TERM = r"\s*(\d+(?:\.\d+)?)\s*([A-Za-z]+)\s*"
 
 
@@ -67,7 +68,7 @@ class Window:
                 f"limit is {MOST_PANES:,}. Choose a longer slide that divides the window."
             )
         self.out_of_order = _parse_time("out_of_order", out_of_order)
-        self.idle_seconds = _parse_time("idle_after", idle_after) / TICKS_PER_SECOND
+        self.idle_seconds = seconds_of("idle_after", idle_after)
 
     def __repr__(self) -> str:
         return self._text
@@ -86,9 +87,18 @@ class Window:
             )
         return ticks
 
+    def span(self, ticks: int) -> str:
+        """A number of ticks as a user would write it."""
+        unit = max((name for name in _PLAIN_UNITS if ticks % _UNITS[name] == 0), key=_UNITS.__getitem__)
+        return f"{ticks}rows" if self.by_count else f"{ticks // _UNITS[unit]}{unit}"
+
     def bound(self, tick: int) -> np.datetime64 | int:
         """A tick as models report it."""
         return max(tick, 0) if self.by_count else np.datetime64(tick, "us")
+
+
+def seconds_of(name: str, span: Span) -> float:
+    return _parse_time(name, span) / TICKS_PER_SECOND
 
 
 def _parse(name: str, span: Span) -> tuple[int, bool]:

@@ -12,7 +12,7 @@ from hybridpca import HybridPCA, HybridPCAError, load_model, save_model
 from hybridpca.sources import csv_file
 from hybridpca.store.snapshots import Store
 from hybridpca.stream import time_order
-from tests.support import assert_is_pca_of, command, correlated, python, seconds
+from tests.support import assert_is_pca_of, command, correlated, models_in, python, seconds
 
 FEATURES = list("abcde")
 RUN = ["--time-column", "time", "--id-column", "id", "--window", "60s", "--slide", "20s", "--components", "2"]
@@ -28,10 +28,6 @@ def frame(tmp_path, monkeypatch):
     frame = frame.assign(time=seconds(times + 1000 * (times > 150)), id=[f"r{row:03d}" for row in range(600)])
     frame.to_csv("rows.csv", index=False)
     return frame
-
-
-def models_in(store):
-    return [load_model(store, version) for version in Store(store).versions()]
 
 
 def assert_rows_follow_from_their_versions(output, frame, store):

@@ -75,7 +75,7 @@ def test_a_dead_worker_is_an_error_and_not_a_hang():
             source.emit(Batch(correlated(50, 4)))
         os.kill(next(iter(client.run(os.getpid).values())), signal.SIGKILL)
         time.sleep(0.5)
-        with pytest.raises(HybridPCAError, match="start the job again"):
+        with pytest.raises(HybridPCAError, match="Check the workers' logs"):
             for _ in range(4):
                 source.emit(Batch(correlated(50, 4)))
             node.flush()

@@ -120,7 +120,7 @@ def test_retention_keeps_the_newest(place):
 @pytest.mark.parametrize("earlier", [0, 1])
 def test_a_stalled_writer_does_not_reuse_a_number_that_retention_freed(place, monkeypatch, earlier):
     slow = Store(place.url, place.options)
-    create = slow._folder.create
+    create = slow.folder.create
 
     def stall(name, data):
         monkeypatch.undo()
@@ -130,7 +130,7 @@ def test_a_stalled_writer_does_not_reuse_a_number_that_retention_freed(place, mo
 
     for _ in range(earlier):
         place.save()
-    monkeypatch.setattr(slow._folder, "create", stall)
+    monkeypatch.setattr(slow.folder, "create", stall)
     assert slow.publish(MODEL).version == place.load().version == earlier + 4
     assert slow.versions() == [earlier + 3, earlier + 4]
 

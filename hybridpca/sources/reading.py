@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from operator import getitem
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,16 @@ class Loaded(NamedTuple):
     file_bytes: int
     # How many of its first rows lack some lags.
     unready: int = 0
+    splits_before: int = 0
+    bytes_before: int = 0
+
+    def cut(self, workers: Workers, start: int, stop: int | None) -> "Loaded":
+        """Some of its rows."""
+        if (count := len(range(self.n_rows)[start:stop])) == self.n_rows:
+            return self
+        rows = workers.submit(getitem, self.rows, slice(start, stop), worker=self.worker)
+        unready = min(max(self.unready - start, 0), count)
+        return self._replace(rows=rows, n_rows=count, labels=self.labels[start:stop], unready=unready)
 
 
 def ticks_of(labels: pa.Table) -> Array:
@@ -38,16 +49,18 @@ def read_ahead(splits: Iterable[Split], workers: Workers, router: Router) -> Ite
     ahead = 0 if workers.inline else len(workers.hosts)
     reading: deque[tuple[int, Ref, Ref, int]] = deque()
 
-    schema = None
+    schema, splits_before, bytes_before = None, 0, 0
 
     def finish() -> Loaded:
-        nonlocal schema
+        nonlocal schema, splits_before, bytes_before
         worker, rows, head, file_bytes = reading.popleft()
         count, labels = workers.fetch(head)
         if count:
             schema = schema or labels.schema
             labels = _conformed(labels, schema)
-        return Loaded(worker, rows, count, labels, file_bytes)
+        loaded = Loaded(worker, rows, count, labels, file_bytes, 0, splits_before, bytes_before)
+        splits_before, bytes_before = splits_before + 1, bytes_before + file_bytes
+        return loaded
 
     for split in splits:
         worker = int(router.deal(0, None))

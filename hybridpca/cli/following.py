@@ -1,0 +1,88 @@
+"""`run` and `monitor` on a Kafka topic or a followed folder."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from hybridpca.cli import common
+from hybridpca.cli.display import counted, model_line, notices
+from hybridpca.cli.events import new_normal_line
+from hybridpca.cli.settings import RunSettings
+from hybridpca.core.model import Model
+from hybridpca.core.rows import Names, listed
+from hybridpca.errors import SettingError
+from hybridpca.sources.columns import Columns
+from hybridpca.sources.logs import LogOptions, open_log
+from hybridpca.store.folder import shown
+from hybridpca.stream.batch import Batch
+from hybridpca.stream.followed_job import FollowedJob, Job
+from hybridpca.stream.incidents import NewNormal
+from hybridpca.stream.lanes import Crew
+from hybridpca.stream.live import Channel
+from hybridpca.stream.outbox import Destinations, default_dead_letters
+from hybridpca.stream.recovery import stopped_by_signals
+
+
+def follow(settings: RunSettings) -> None:
+    if len(settings.inputs) > 1:
+        raise SettingError(f"There are {len(settings.inputs)} inputs, but a job follows one topic or folder. Give one.")
+    plan, found = common.plan_of(settings), common.destinations(settings)
+    store = common.writable_store(settings)
+    letters = found.get("dead_letters") or default_dead_letters(store)
+    to = Destinations(found.get("out"), found.get("alarms"), found.get("events"), letters)
+    options = LogOptions(**settings.model_dump(include=set(LogOptions._fields)))
+    log = open_log(settings.inputs[0], common.choices_of(settings, plan.init), options, to.urls)
+    screen, cluster = _Screen(log.label), common.cluster_of(settings)
+    with stopped_by_signals(threading.Event()) as stop:
+        recovery = common.recovery_of(settings, store, stop)
+        notices.print(f"Following {log.label}.{' Ctrl-C stops with a checkpoint.' * (not settings.until_caught_up)}")
+        FollowedJob(log, plan, recovery, screen, cluster, settings.routing, to, settings.until_caught_up).run()
+    screen.summarise(shown(letters.url))
+
+
+class _Screen:
+    """All goes to standard error, since standard output may carry the alarms."""
+
+    def __init__(self, label: str) -> None:
+        self.relay: Callable[[Batch, Names | None], None] | None = None
+        self.rebaseline = threading.Event()
+        self._label = label
+        self._job: Job | None = None
+
+    def started(self, job: Job, crew: Crew, columns: Columns, resumed: bool) -> None:
+        if self._job is None:
+            features = columns.selection.features
+            notices.print(f"Reading {counted(len(features), 'feature')}: {listed(features)}.")
+            common.show_left_out(columns)
+            self._began, self._rows_before = time.monotonic(), job.counts.rows
+        if resumed:
+            workers = counted(len(crew.workers.hosts), "worker")
+            notices.print(f"Going on from the checkpoint, after {counted(job.counts.rows, 'row')}, on {workers}.")
+        self._job = job
+
+    def wanted(self, channel: Channel) -> bool:
+        return channel in ("models", "events")
+
+    def send(self, channel: Channel, item: object) -> None:
+        if isinstance(item, Model):
+            notices.print(model_line(item))
+        elif isinstance(item, NewNormal):
+            notices.print(new_normal_line(item))
+
+    def settle(self, job: Job) -> None:
+        pass
+
+    def summarise(self, dead_letters: str) -> None:
+        if self._job is None:
+            notices.print(f"{self._label} has had no rows.")
+            return
+        counts, seconds = self._job.counts, time.monotonic() - self._began
+        rows = counts.rows - self._rows_before
+        notices.print(f"Read {counted(rows, 'row')} in {seconds:.1f} s ({rows / seconds:,.0f} a second).")
+        notices.print(
+            f"In all: {counted(counts.rows, 'row')} ({counts.late:,} late, {counts.rejected:,} from the future), "
+            f"{counted(counts.empty, 'empty message')}, {counted(counts.refused, 'dead letter')} "
+            f"and {counted(counts.models, 'model')}."
+        )
+        if counts.refused:
+            notices.print(f"The dead letters are in {dead_letters}.")

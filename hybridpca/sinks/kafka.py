@@ -1,0 +1,152 @@
+"""Rows to a Kafka topic as JSON objects: in transactions, or for alarms, at once."""
+
+import base64
+import zlib
+from collections import deque
+from contextlib import closing, suppress
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from hybridpca.errors import BrokerOutageError, SettingError
+from hybridpca.sinks.tables import json_objects
+from hybridpca.sources.feeds import Positions
+from hybridpca.sources.kafka_topic import ANSWER_SECONDS, Brokers, Topic
+
+# The positions must fit the 4,096 bytes that a broker keeps beside an offset.
+MOST_PARTITIONS = 400
+
+_PATIENCE = 2 * ANSWER_SECONDS
+_ANY_PARTITION = -1
+
+
+class _Sender:
+    """A producer whose queue is bounded, and whose failures are heard."""
+
+    def __init__(self, topic: Topic, key: str | None, settings: dict[str, object]) -> None:
+        from confluent_kafka import Producer
+
+        self.brokers = Brokers(topic)
+        self.partitions = self.brokers.describe().partitions
+        self._topic = topic
+        self._key = key
+        failed = self._failed = deque[Any](maxlen=1)
+        common = {
+            "enable.idempotence": True,
+            "queue.buffering.max.kbytes": 65_536,
+            # As Java's clients do it, so that a key has the same partition in topics of the same size.
+            "partitioner": "murmur2_random",
+            "delivery.report.only.error": True,
+            "on_delivery": lambda error, _: failed.append(error),
+        }
+        self.producer = topic.client(Producer, common | settings)
+
+    def send(self, table: pa.Table) -> None:
+        names = table.column_names
+        keys = table[self._key].cast(pa.string()).to_pylist() if self._key in names else repeat(None)
+        # Rows without a key keep the order that they had in their partition.
+        sources = table["kafka_partition"].to_numpy() if "kafka_partition" in names else np.zeros(len(table), int)
+        produce, name = self.producer.produce, self._topic.name
+        with self._topic.asking():
+            for value, key, partition in zip(
+                json_objects(table), keys, (sources % self.partitions).tolist(), strict=False
+            ):
+                arguments = name, value, key, partition if key is None else _ANY_PARTITION
+                try:
+                    produce(*arguments)
+                except BufferError:
+                    self.flush()
+                    produce(*arguments)
+            self.producer.poll(0)
+        self._raise_failure()
+
+    def flush(self) -> None:
+        with self._topic.asking():
+            left = self.producer.flush(_PATIENCE)
+        self._raise_failure()
+        if left:
+            raise BrokerOutageError(f"{self._topic.url} has taken no messages for {_PATIENCE} s. Check the brokers.")
+
+    def close(self) -> None:
+        self.producer.purge(blocking=False)
+        self.producer.poll(0)
+
+    def _raise_failure(self) -> None:
+        if self._failed:
+            raise self._topic.failure(self._failed[0])
+
+
+class AlarmTopic(_Sender):
+    def __init__(self, topic: Topic, key: str | None) -> None:
+        super().__init__(topic, key, {"linger.ms": 0})
+        with topic.asking():
+            # The first alarm must not wait for the topic's metadata.
+            self.producer.list_topics(topic.name, ANSWER_SECONDS)
+
+    write = _Sender.send
+
+
+class TopicOutlet:
+    """Each transaction also commits the source's positions, as the metadata of an offset of a group of its own.
+
+    A crashed transaction cannot be taken up again with librdkafka, so none waits for a checkpoint.
+    """
+
+    def __init__(self, topic: Topic, name: str, key: str | None, partitions: int) -> None:
+        from confluent_kafka import Consumer
+
+        if partitions > MOST_PARTITIONS:
+            raise SettingError(
+                f"The input has {partitions:,} partitions, but with an output to Kafka the limit is {MOST_PARTITIONS}. "
+                "Write to files."
+            )
+        self._topic = topic
+        self._sender = _Sender(topic, key, {"transactional.id": name, "linger.ms": 20})
+        self._under_way = False
+        with topic.asking(), closing(topic.client(Consumer, {"group.id": name})) as member:
+            # This fences off any other writer, and ends its transaction. Only then are the positions final.
+            self._sender.producer.init_transactions(_PATIENCE)
+            self._group = member.consumer_group_metadata()
+        note = self._sender.brokers.note_of(name)
+        self.done: Positions = dict(enumerate(_decoded(note))) if note else {}
+
+    def write(self, table: pa.Table) -> None:
+        if not self._under_way:
+            with self._topic.asking():
+                self._sender.producer.begin_transaction()
+            self._under_way = True
+        self._sender.send(table)
+
+    def commit(self, positions: Positions, at_checkpoint: bool) -> None:
+        from confluent_kafka import TopicPartition
+
+        if not self._under_way:
+            return
+        places = [max(positions.get(p, 0), self.done.get(p, 0)) for p in range(max([*positions, *self.done]) + 1)]
+        self._sender.flush()
+        # At the topic's end, so that lag tools have nothing to report of this group.
+        end = self._sender.brokers.offsets(1, "latest", committed=False)[0]
+        note = TopicPartition(self._topic.name, 0, end, _encoded(places))
+        with self._topic.asking():
+            self._sender.producer.send_offsets_to_transaction([note], self._group, _PATIENCE)
+            self._sender.producer.commit_transaction(_PATIENCE)
+        self.done, self._under_way = dict(enumerate(places)), False
+
+    def close(self) -> None:
+        from confluent_kafka import KafkaException
+
+        self._sender.close()
+        if self._under_way:
+            # Left open, it would hold up the topic's readers until it timed out.
+            with suppress(KafkaException):
+                self._sender.producer.abort_transaction(1)
+
+
+def _encoded(places: list[int]) -> str:
+    return base64.b85encode(zlib.compress(np.array(places, "<i8").tobytes())).decode()
+
+
+def _decoded(note: str) -> list[int]:
+    return list(np.frombuffer(zlib.decompress(base64.b85decode(note)), "<i8").tolist())

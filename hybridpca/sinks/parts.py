@@ -1,0 +1,92 @@
+"""Endless output as a folder of CSV or Parquet files, with one more at each checkpoint.
+
+A part is uploaded aside, then recorded in a ledger with its positions, and then moved into view. The record is
+the commit: whoever comes next finishes the move.
+"""
+
+import json
+import tempfile
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import IO, Any
+
+import pyarrow as pa
+
+from hybridpca.errors import CheckpointError, SettingError
+from hybridpca.sinks.tables import TableWriter
+from hybridpca.sources.feeds import Positions
+from hybridpca.store.folder import Folder, reaching
+from hybridpca.store.ledger import Ledger
+
+# Readers of tables pass over names that begin with an underscore.
+_LEDGER, _STAGED = "_commits", "_staged"
+
+
+class PartsOutlet:
+    def __init__(self, folder: Folder, suffix: str, job: str) -> None:
+        self.done: Positions = {}
+        self._folder = folder
+        self._suffix = suffix
+        self._job = job
+        self._ledger = Ledger(folder, _LEDGER)
+        self._open: tuple[IO[bytes], TableWriter] | None = None
+        with reaching(folder.label, SettingError):
+            if folder.is_file():
+                raise SettingError(
+                    f"{folder.label} is a file, but the output of an endless job is a folder. Choose another name."
+                )
+            self._ledger.take_over()
+            self._recover()
+
+    def write(self, table: pa.Table) -> None:
+        if self._open is None:
+            file = tempfile.TemporaryFile()  # noqa: SIM115  # it lives until the part is stored
+            self._open = file, TableWriter(file, self._suffix)
+        self._open[1].write(table)
+
+    def commit(self, positions: Positions, at_checkpoint: bool) -> Callable[[], None] | None:
+        if not at_checkpoint or self._open is None:
+            return None
+        (file, writer), self._open = self._open, None
+        writer.close()
+        self.done = {**self.done, **{p: max(place, self.done.get(p, 0)) for p, place in positions.items()}}
+        return partial(self._store, file, self.done)
+
+    def close(self) -> None:
+        if self._open is not None:
+            self._open[1].close()
+            self._open[0].close()
+
+    def _store(self, file: IO[bytes], positions: Positions) -> None:
+        record = {"job": self._job, "positions": list(positions.items()), "staged": uuid.uuid4().hex}
+        with file, reaching(self._folder.label, SettingError):
+            self._folder.upload(f"{_STAGED}/{record['staged']}", file)
+            self._publish(self._ledger.append(json.dumps(record).encode()), record)
+
+    def _recover(self) -> None:
+        for number in reversed(self._ledger.numbers()):
+            if data := self._ledger.read(number):
+                try:
+                    record = json.loads(data)
+                except ValueError:
+                    raise CheckpointError(
+                        f"{self._folder.label}/{_LEDGER}/{number:010d} is damaged, so the job cannot tell which rows "
+                        "it has output. Restore it, or choose another output."
+                    ) from None
+                self.done = dict(record["positions"]) if record["job"] == self._job else {}
+                self._publish(number, record)
+                break
+        abandoned = self._folder.names(_STAGED)
+        # Only now is it certain that none of them is a newer job's.
+        self._ledger.check()
+        for name in abandoned:
+            with suppress(PermissionError):
+                self._folder.remove(f"{_STAGED}/{name}")
+
+    def _publish(self, number: int, record: dict[str, Any]) -> None:
+        self._folder.move(f"{_STAGED}/{record['staged']}", f"part-{number:010d}{self._suffix}")
+        for earlier in self._ledger.numbers():
+            if earlier < self._ledger.last and earlier != number:
+                self._ledger.remove(earlier)

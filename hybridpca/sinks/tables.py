@@ -1,0 +1,76 @@
+"""Tables as the bytes of CSV, Parquet or JSON."""
+
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from hybridpca.errors import SettingError
+from hybridpca.store.folder import shown
+
+# Text that a spreadsheet would run as a formula. Plain numbers such as -5 are left alone.
+_FORMULA, _NUMBER = r"^[=+\-@\t\r]", r"^[-+]?\d+(\.\d+)?$"
+
+
+def table_suffix(url: str) -> str:
+    if (suffix := PurePosixPath(shown(url)).suffix.lower()) not in (".csv", ".parquet"):
+        raise SettingError(f"The output is {shown(url)}, but its name must end in .csv or .parquet.")
+    return suffix
+
+
+class TableWriter:
+    """The first table decides the types."""
+
+    def __init__(self, target: str | IO[bytes], suffix: str) -> None:
+        self._target = target
+        self._suffix = suffix
+        self._writer: Any = None
+
+    def write(self, table: pa.Table) -> None:
+        if self._suffix == ".csv":
+            table = pa.table(list(map(_as_text, table.columns)), _as_text(pa.array(table.column_names)).to_pylist())
+        if self._writer is None:
+            self._schema = table.schema
+            self._writer = self._open(table.schema)
+        self._writer.write_table(table if table.schema == self._schema else table.cast(self._schema))
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+    def _open(self, schema: pa.Schema) -> Any:
+        if self._suffix == ".csv":
+            return pyarrow.csv.CSVWriter(self._target, schema)
+        # Components do not repeat or compress, and trying takes most of the writing time.
+        repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
+        codecs = {name: "snappy" if name in repeating else "none" for name in schema.names}
+        return pq.ParquetWriter(
+            self._target, schema, use_dictionary=repeating, compression=codecs, write_statistics=repeating
+        )
+
+
+def json_objects(table: pa.Table) -> list[bytes]:
+    """One for each row. Columns that are null throughout are left out, and times are in UTC."""
+    names = [
+        name for name, column in zip(table.column_names, table.columns, strict=True) if column.null_count < len(table)
+    ]
+    columns = [_plain(table[name]) for name in names]
+    return [orjson.dumps(dict(zip(names, row, strict=False)), default=str) for row in zip(*columns, strict=True)]
+
+
+def _plain(column: pa.ChunkedArray) -> list[Any]:
+    if pa.types.is_timestamp(column.type):
+        column = pc.strftime(column.cast(pa.timestamp(column.type.unit)), "%Y-%m-%dT%H:%M:%SZ")
+    # Through NumPy it is many times faster, but null would become NaN.
+    return list(column.to_pylist() if column.null_count else column.to_numpy().tolist())
+
+
+def _as_text(column: Any) -> Any:
+    if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
+        return column
+    formula = pc.and_not(pc.match_substring_regex(column, _FORMULA), pc.match_substring_regex(column, _NUMBER))
+    return pc.if_else(formula, pc.utf8_replace_slice(column, 0, 0, "'"), column)

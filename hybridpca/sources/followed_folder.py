@@ -1,0 +1,271 @@
+"""A folder or prefix as a source, whose files are taken as they arrive. It is one partition."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from hybridpca.cluster.routing import make_router
+from hybridpca.core.model import Model
+from hybridpca.errors import CheckpointError, InputError
+from hybridpca.sources.arrivals import Arrival, Arrivals
+from hybridpca.sources.columns import Choices, Columns, Header, choose_columns, match_columns
+from hybridpca.sources.feeds import PLACE, Chunk, Partition, Positions, Reading, row_ids
+from hybridpca.sources.files import files_at, open_table, splits_of
+from hybridpca.sources.reading import read_ahead, ticks_of
+from hybridpca.sources.shelves import Shelves
+from hybridpca.sources.splits import Block, File, Selection, Split
+from hybridpca.store.folder import StorageOptions, filesystem, shown
+from hybridpca.store.state import State
+from hybridpca.windows.watermark import AFTER_ALL
+
+_LIST_SECONDS = 1
+# A long listing is repeated more seldom.
+_LISTING_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class FolderLog:
+    url: str
+    choices: Choices
+    storage_options: StorageOptions
+    # The job's own files, which may lie in the folder.
+    own: tuple[str, ...] = ()
+
+    origin: ClassVar[tuple[str, ...]] = ("source_file", "source_row")
+
+    @property
+    def settings(self) -> State:
+        return {"input": self.root} | self.choices.settings
+
+    @property
+    def root(self) -> str:
+        return filesystem(self.url, self.storage_options)[1].rstrip("/")
+
+    @property
+    def name(self) -> str:
+        return self.root.rpartition("/")[2]
+
+    @property
+    def label(self) -> str:
+        return shown(self.url)
+
+    def files(self) -> dict[str, File]:
+        own = tuple(filesystem(url, self.storage_options)[1].rstrip("/") + "/" for url in self.own)
+        return {file.path: file for file in files_at(self.url, self.storage_options) if not file.path.startswith(own)}
+
+    def begin(self) -> State:
+        return {}
+
+    def layout(self, start: State, stop: threading.Event | None) -> State | None:
+        before: dict[str, File] = {}
+        while True:
+            files = self.files()
+            for file in _settled(files, before) if stop else files.values():
+                with suppress(InputError):
+                    if (header := Header.of(open_table(file, self.choices))).has_rows:
+                        break
+            else:
+                if stop is None or stop.wait(_LIST_SECONDS):
+                    return None
+                before = files
+                continue
+            first = {"label": header.label, "names": header.names, "named": header.named}
+            return {"first": first, "columns": choose_columns(header, self.choices).saved()}
+
+    def open(self, reading: Reading) -> "FolderFeed":
+        return FolderFeed(self, reading)
+
+
+def _settled(files: dict[str, File], before: dict[str, File]) -> list[File]:
+    """Those that have not grown since the listing before."""
+    return [file for path, file in files.items() if path in before and before[path].version == file.version]
+
+
+class _Request(NamedTuple):
+    read: Callable[[], Block] | None
+    selection: Selection
+    file: str
+    first_row: int
+    place: int
+    # How many of its rows the job has had; or why the file is refused.
+    taken: int = 0
+    refusal: str | None = None
+
+
+class _SplitReader:
+    def read(self, request: _Request) -> list[Chunk]:
+        selection = request.selection
+        if request.read is None:
+            letter = pa.table({PLACE: [request.place], "source_file": [request.file], "reason": [request.refusal]})
+            return [Chunk(0, np.empty((0, len(selection.features))), None, row_ids(0), request.place + 1, letter)]
+        rows, labels = request.read()
+        numbers, named = np.arange(len(rows)), {}
+        if selection.id:
+            named = {selection.id: labels.column(labels.num_columns - 1).cast(pa.string()).to_numpy()}
+        origin = {"source_file": request.file, "source_row": request.first_row + numbers}
+        ids = row_ids(len(rows), **{PLACE: request.place + numbers}, **named, **origin)
+        times = ticks_of(labels).view("datetime64[us]") if selection.time else None
+        chunk = Chunk(0, rows, times, ids, request.place + len(rows))
+        return [chunk.split(request.taken)[1] if request.taken else chunk]
+
+
+class FolderFeed:
+    grown = interleaved = False
+
+    def __init__(self, log: FolderLog, reading: Reading) -> None:
+        position, workers, arrivals = reading.positions.get(0, 0), reading.workers, Arrivals(reading.store, reading.job)
+        self.partitions = {0: Partition(position)}
+        self._log = log
+        self._arrivals = arrivals
+        self._first = Header(**reading.layout["first"])
+        self._columns = Columns.restored(reading.layout["columns"])
+        self._workers = workers
+        self._router = make_router("rescale", 1, workers.hosts)
+        self._files = log.files()
+        # The positions of the last two checkpoints. Files before both may go.
+        self._acknowledged = deque([0, position], maxlen=2)
+        # From the thread that lists: groups of files to read, and until when its word holds that there are no more.
+        self._found = deque([[arrival for arrival in arrivals.known if arrival.end > position]])
+        self._quiet_until: float | None = None
+        self._first_end: int | None = None
+        self._failure: BaseException | None = None
+        self._require_whole(self._found[0], position)
+        self._requests: deque[Iterator[_Request]] = deque()
+        self._reads: deque[Future[list[Chunk]]] = deque()
+        # The end of each split that is still to be taken, and its earliest tick if no later split has an earlier one.
+        self._earliest: deque[tuple[int, int]] = deque()
+        self._shelves = Shelves(workers, _SplitReader)
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_listing, name="hybridpca-listing", daemon=True).start()
+
+    @property
+    def earliest_to_come(self) -> int | None:
+        while self._earliest and self._earliest[0][0] <= self.partitions[0].position:
+            self._earliest.popleft()
+        return self._earliest[0][1] if self._earliest else None
+
+    @property
+    def reached_end(self) -> bool:
+        return self._first_end is not None and self.partitions[0].position >= self._first_end
+
+    def poll(self, seconds: float, model: Model | None) -> None:
+        if self._failure is not None:
+            raise self._failure
+        state, quiet_until = self.partitions[0], self._quiet_until
+        while self._found:
+            self._expect(self._found.popleft())
+        while self._requests and len(self._reads) + len(state.chunks) <= len(self._workers.hosts):
+            if (request := next(self._requests[0], None)) is None:
+                self._requests.popleft()
+            else:
+                self._reads.append(self._shelves.read(int(self._router.deal(0, None)), request, model))
+        if not self._reads:
+            time.sleep(seconds)
+        elif wait([self._reads[0]], seconds).done:
+            state.add(*self._reads.popleft().result())
+        state.unread = bool(self._reads or self._requests)
+        state.drained = not state.unread and quiet_until is not None and time.monotonic() < quiet_until
+
+    def acknowledge(self, positions: Positions) -> None:
+        self._acknowledged.append(positions[0])
+
+    def close(self) -> None:
+        self._closed.set()
+        self._shelves.close()
+
+    def _require_whole(self, arrivals: list[Arrival], position: int) -> None:
+        for arrival in arrivals:
+            position = arrival.end if arrival.place <= position else position
+        if position != self._arrivals.end:
+            raise CheckpointError(
+                f"The job needs files of {self._log.label} again that are gone. "
+                "Start a new job with --no-resume (resume=False)."
+            )
+
+    def _expect(self, arrivals: list[Arrival]) -> None:
+        for arrival in arrivals:
+            end = arrival.place
+            for rows, tick in arrival.splits:
+                end += rows
+                while self._earliest and self._earliest[-1][1] >= tick:
+                    self._earliest.pop()
+                self._earliest.append((end, tick))
+            self._requests.append(self._requests_of(arrival, self.partitions[0].position))
+
+    def _requests_of(self, arrival: Arrival, position: int) -> Iterator[_Request]:
+        selection, name = self._columns.selection, arrival.path.removeprefix(self._log.root + "/")
+        if arrival.refusal:
+            yield _Request(None, selection, name, 0, arrival.place, refusal=arrival.refusal)
+            return
+        if (file := self._files.get(arrival.path)) is None or file.version != arrival.version:
+            raise self._changed(arrival)
+        place = arrival.place
+        for split, (rows, _) in zip(self._splits(file), arrival.splits, strict=True):
+            if rows and place + rows > position:
+                yield _Request(split.read, selection, name, place - arrival.place, place, max(position - place, 0))
+            place += rows
+
+    def _splits(self, file: File) -> Iterator[Split]:
+        table = open_table(file, self._log.choices)
+        return splits_of(table, match_columns(Header.of(table), self._first, self._columns))
+
+    def _changed(self, arrival: Arrival) -> InputError:
+        return InputError(
+            f"{arrival.path} has changed or gone since the job took it. Put it back, or if its rows have been output, "
+            "move it out of the folder. New rows belong in new files, written under a name that begins with a dot."
+        )
+
+    def _keep_listing(self) -> None:
+        pause = _LIST_SECONDS
+        try:
+            while not self._closed.wait(pause):
+                began, before = time.monotonic(), self._files
+                self._files = self._log.files()
+                pause = max(_LIST_SECONDS, int((time.monotonic() - began) / _LISTING_SHARE))
+                self._take_new(_settled(self._files, before), pause)
+        except Exception as error:
+            self._failure = error
+
+    def _take_new(self, settled: list[File], pause: float) -> None:
+        files, arrivals = self._files, self._arrivals
+        for arrival in arrivals.known:
+            if not arrival.refusal and arrival.path in files and files[arrival.path].version != arrival.version:
+                raise self._changed(arrival)
+        # A refused file that has changed is tried again.
+        known = {(arrival.path, arrival.version) for arrival in arrivals.known}
+        present = {(path, file.version) for path, file in files.items()}
+        arrivals.forget(
+            a for a in arrivals.known if (a.path, a.version) not in present and a.end <= self._acknowledged[0]
+        )
+        found: list[Arrival] = []
+        for file in settled:
+            if (file.path, file.version) not in known and not self._closed.is_set():
+                self._quiet_until = None
+                found.append(self._surveyed(file, found[-1].end if found else arrivals.end))
+        if found and not self._closed.is_set():
+            arrivals.add(found)
+            self._found.append(found)
+        self._quiet_until = time.monotonic() + 3 * pause if present <= known else None
+        self._first_end = arrivals.end if self._first_end is None else self._first_end
+
+    def _surveyed(self, file: File, place: int) -> Arrival:
+        """The whole file is read once beforehand, so that it is taken whole or not at all, and none of it is late."""
+        timed, router = self._columns.selection.time is not None, make_router("rescale", 1, self._workers.hosts)
+        try:
+            splits = tuple(
+                (block.n_rows, int(ticks_of(block.labels).min()) if timed and block.n_rows else AFTER_ALL)
+                for block in read_ahead(self._splits(file), self._workers, router)
+            )
+        except InputError as error:
+            if error.passing:
+                raise
+            return Arrival(file.path, file.version, place, (), str(error))
+        return Arrival(file.path, file.version, place, splits)

@@ -1,0 +1,170 @@
+"""Messages to rows. Each is decoded whole, or else refused with a reason."""
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import starmap
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from hybridpca.core.rows import Array, first_gap, slabs
+from hybridpca.errors import InputError
+from hybridpca.sources.columns import Columns
+from hybridpca.sources.splits import Selection, as_times, block_from_table
+
+FORMATS = ("json", "float32", "arrow")
+# A row's place is its message's offset, and then this many bits for its number in the message.
+ROW_BITS = 20
+
+_BAD = (ValueError, TypeError, KeyError, OverflowError, OSError, struct.error, pa.ArrowException)
+_LONGEST_REASON = 400
+# A number below the first is seconds since 1970; then come milliseconds, microseconds and nanoseconds.
+_EPOCH_LIMITS = np.array([1e11, 1e14, 1e17, 9e18])
+
+
+@dataclass(frozen=True)
+class MessageLayout:
+    format: str
+    columns: Columns
+    # For messages without names: how many values a row has. They are called x0, x1 and so on.
+    length: int = 0
+
+    @cached_property
+    def features(self) -> list[Any]:
+        return list(map(self.key, self.columns.selection.features))
+
+    def key(self, name: str) -> Any:
+        return int(name[1:]) if self.length else name
+
+
+class Decoded(NamedTuple):
+    rows: Array
+    counts: Array  # of rows, for each message
+    times: Array
+    ids: Array  # as text; empty without an id column
+
+
+def decode(layout: MessageLayout, values: Sequence[bytes], stamps: Array | None) -> tuple[Decoded, dict[int, str]]:
+    """The rows of the good messages, and the reason for each bad one. `stamps` are times in milliseconds."""
+    parts: list[Decoded] = []
+    reasons: dict[int, str] = {}
+
+    def attempt(span: slice) -> None:
+        try:
+            parts.append(_checked(layout, values[span], None if stamps is None else stamps[span]))
+        except _BAD as error:
+            if (count := span.stop - span.start) > 1:
+                # Messages are decoded together, since bad ones are rare.
+                for part in slabs(count, -(-count // 16)):
+                    attempt(slice(span.start + part.start, span.start + part.stop))
+                return
+            reason = f"It lacks the field {error}." if isinstance(error, KeyError) else str(error)
+            reasons[span.start] = reason[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
+            parts.append(_no_rows(layout, 1))
+
+    if values:
+        attempt(slice(0, len(values)))
+    if len(parts) != 1:
+        parts = [Decoded(*map(np.concatenate, zip(_no_rows(layout, 0), *parts, strict=True)))]
+    return parts[0], reasons
+
+
+def records(value: bytes) -> list[Any]:
+    """The objects or arrays that a JSON message holds, one for each row."""
+    parsed = orjson.loads(value)
+    return parsed if type(parsed) is list and (not parsed or type(parsed[0]) in (list, dict)) else [parsed]
+
+
+def arrow_table(value: bytes) -> pa.Table:
+    table = (pa.ipc.open_file if value.startswith(b"ARROW1") else pa.ipc.open_stream)(value).read_all()
+    table.validate(full=True)
+    return table
+
+
+def _no_rows(layout: MessageLayout, messages: int) -> Decoded:
+    rows = np.empty((0, len(layout.features)), np.float32)
+    return Decoded(rows, np.zeros(messages, np.int64), np.empty(0, "datetime64[us]"), np.empty(0, object))
+
+
+def _checked(layout: MessageLayout, values: Sequence[bytes], stamps: Array | None) -> Decoded:
+    rows, counts, column = _READERS[layout.format](layout, values)
+    selection = layout.columns.selection
+    if counts.max() >= 1 << ROW_BITS:
+        raise InputError(f"It has {counts.max():,} rows, but the limit is {(1 << ROW_BITS) - 1:,}.")
+    if not len(rows):
+        return _no_rows(layout, len(values))
+    if gap := first_gap(rows):
+        raise InputError(f"{selection.features[gap[1]]!r} is {rows[gap]}, but a feature must be a finite number.")
+    if stamps is None:
+        times = _times(column(str(selection.time)), str(selection.time))
+    elif stamps.min() < 0 or stamps.max() >= _EPOCH_LIMITS[1]:
+        raise InputError(f"Its timestamp is {stamps[0]}, which is not milliseconds since 1970.")
+    else:
+        times = np.repeat(stamps * 1000, counts).view("datetime64[us]")
+    ids = column(selection.id).cast(pa.string()).to_numpy() if selection.id else np.empty(0, object)
+    return Decoded(rows, counts, times, ids)
+
+
+def _times(column: pa.ChunkedArray, name: str) -> Array:
+    if column.null_count or not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+        return np.asarray(as_times(column, name, lambda row: f"Row {row}").to_numpy(), "datetime64[us]")
+    numbers = column.to_numpy()
+    unit = np.searchsorted(_EPOCH_LIMITS, np.abs(numbers.astype(float)), "right")
+    if unit.max() == len(_EPOCH_LIMITS):
+        raise InputError(f"{name!r} is {numbers[unit.argmax()]}, which is not a time since 1970.")
+    scaled = numbers.astype(np.float64 if numbers.dtype.kind == "f" else np.int64)
+    ticks = np.where(unit == 3, scaled // 1000, scaled * np.array([1_000_000, 1000, 1, 1])[unit])
+    return np.asarray(np.round(ticks), np.int64).view("datetime64[us]")
+
+
+class _Read(NamedTuple):
+    rows: Array
+    counts: Array
+    column: Callable[[str], pa.ChunkedArray]
+
+
+def _read_float32(layout: MessageLayout, values: Sequence[bytes]) -> _Read:
+    if set(map(len, values)) != {4 * layout.length}:
+        raise InputError(f"It has {len(values[0]):,} bytes, but {layout.length:,} float32 values take 4 each.")
+    whole = np.frombuffer(b"".join(values), "<f4").reshape(len(values), -1)
+    rows = whole if layout.features == list(range(layout.length)) else whole[:, layout.features]
+    return _Read(rows, np.ones(len(values), np.int64), lambda name: pa.chunked_array([whole[:, layout.key(name)]]))
+
+
+def _read_json(layout: MessageLayout, values: Sequence[bytes]) -> _Read:
+    by_message, features = list(map(records, values)), layout.features
+    found = [record for held in by_message for record in held]
+    if layout.length and any(type(record) is not list or len(record) != layout.length for record in found):
+        raise InputError(f"It is not an array of {layout.length:,} numbers, as the first messages were.")
+    if not layout.length and set(map(type, found)) - {dict}:
+        raise InputError("It is not a JSON object, as the first messages were.")
+    # With one key, itemgetter gives no tuple.
+    picked = map(itemgetter(*features), found) if len(features) > 1 else ((record[features[0]],) for record in found)
+    try:
+        data = b"".join(starmap(struct.Struct(f"{len(features)}d").pack, picked))
+    except struct.error:
+        cells = ((name, record[layout.key(name)]) for record in found for name in layout.columns.selection.features)
+        name, value = next(cell for cell in cells if not isinstance(cell[1], int | float))
+        raise InputError(f"{name!r} is {orjson.dumps(value).decode()}, but a feature must be a number.") from None
+    return _Read(
+        np.frombuffer(data).reshape(len(found), len(features)),
+        np.array(list(map(len, by_message))),
+        lambda name: pa.chunked_array([pa.array(list(map(itemgetter(layout.key(name)), found)))]),
+    )
+
+
+def _read_arrow(layout: MessageLayout, values: Sequence[bytes]) -> _Read:
+    tables, selection = list(map(arrow_table, values)), layout.columns.selection
+    table = pa.concat_tables(tables)
+    for name in {*selection.labels, *selection.features} - set(table.column_names):
+        raise KeyError(name)
+    block = block_from_table(table, Selection(selection.features), lambda row: f"Row {row}")
+    return _Read(block.rows, np.array(list(map(len, tables))), table.column)
+
+
+_READERS = {"float32": _read_float32, "json": _read_json, "arrow": _read_arrow}

@@ -1,0 +1,233 @@
+"""A job on a source that never ends, such as a Kafka topic. It runs until it is stopped, and resumes where it was."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol, TypeAlias
+
+from hybridpca.cluster.routing import make_router
+from hybridpca.cluster.workers import ClusterSpec
+from hybridpca.core.rows import Names
+from hybridpca.sources.columns import Columns
+from hybridpca.sources.feeds import Chunk, Log, Positions, Reading
+from hybridpca.store.state import State
+from hybridpca.stream.batch import Batch, ScoredBatch
+from hybridpca.stream.hashing_job import HashingJob, UnwindowedJob
+from hybridpca.stream.incidents import Event
+from hybridpca.stream.interleave import Interleaver
+from hybridpca.stream.lanes import Crew
+from hybridpca.stream.live import Channel, LiveJob, horizon
+from hybridpca.stream.outbox import Destinations, Labelling, Outbox
+from hybridpca.stream.output_rows import OutputRows
+from hybridpca.stream.plan import HashingPlan, Plan
+from hybridpca.stream.recovery import Keeper, Recovery, result_of
+from hybridpca.stream.versions import Versions
+
+Job: TypeAlias = LiveJob | UnwindowedJob
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+_COMMIT_SECONDS = 0.5
+# Rows are taken for this long at most before the source, the clock and the checkpoints get their turn.
+_TURN_SECONDS = 0.2
+_IDLE_MARGIN_SECONDS = 5
+
+
+class Face(Protocol):
+    """The command or the streamz pipeline that a job works for."""
+
+    # Unless the job takes rows where they were read, they come to the driver and go through this.
+    relay: Callable[[Batch, Names | None], None] | None
+    rebaseline: threading.Event
+
+    def started(self, job: Job, crew: Crew, columns: Columns, resumed: bool) -> None:
+        """Called for each attempt."""
+
+    def wanted(self, channel: Channel) -> bool: ...
+
+    def send(self, channel: Channel, item: object) -> None: ...
+
+    def settle(self, job: Job) -> None:
+        """Return when all that the job has sent out is safe with its consumers."""
+
+
+@dataclass(frozen=True)
+class FollowedJob:
+    log: Log
+    plan: Plan | HashingPlan | None
+    recovery: Recovery
+    face: Face
+    cluster: ClusterSpec
+    routing: str = "rescale"
+    to: Destinations = field(default_factory=Destinations)
+    until_caught_up: bool = False
+
+    def run(self) -> None:
+        recovery = self.recovery
+        recovery.claim(self.plan, self.log.settings, self.log.begin)
+        if "layout" not in recovery.start:
+            waiting = None if self.until_caught_up else recovery.stop
+            if (layout := recovery.run(partial(self.log.layout, recovery.start["source"], waiting))) is None:
+                return
+            self._check(Columns.restored(layout["columns"]))
+            recovery.amend(layout=layout)
+        while recovery.run(self._attempt):
+            pass
+
+    def _check(self, columns: Columns) -> None:
+        selection = columns.selection
+        if self.plan is not None and self.face.relay is None:
+            output = OutputRows(self.plan.output_width(len(selection.features)), alarms=True)
+            output.check_labels(selection.labels, taken=(*self.log.origin, "kafka_key", "kafka_time", "alarm_id"))
+
+    def _attempt(self) -> bool:
+        """Whether another is needed, on other groups."""
+        with ExitStack() as stack:
+            crew = stack.enter_context(closing(Crew(self.cluster.open())))
+            return self.recovery.resume(partial(_Attempt, self, crew, stack)).run()
+
+
+class _Attempt:
+    """The job on one set of workers and partitions, from one checkpoint."""
+
+    def __init__(self, of: FollowedJob, crew: Crew, stack: ExitStack, versions: Versions, state: State | None) -> None:
+        start, workers = of.recovery.start, crew.workers
+        self._of, self._crew = of, crew
+        self._columns = columns = Columns.restored(start["layout"]["columns"])
+        plan = of.plan and replace(of.plan, init=start["init"])
+        self._window = plan.window if isinstance(plan, Plan) else None
+        self._raised_at: Positions | None = None
+        positions = dict(state["positions"]) if state else {}
+        reading = Reading(
+            start["job"], of.recovery.store.folder, start["source"], start["layout"], positions, workers, of.routing
+        )
+        with ExitStack() as opened:
+            self._feed = feed = opened.enter_context(closing(of.log.open(reading)))
+            count = len(feed.partitions)
+            self._order = Interleaver(self._window if feed.interleaved else None)
+            monitors = isinstance(plan, Plan) and plan.watch is not None
+            labelling = Labelling(
+                of.log.name,
+                of.log.origin,
+                columns.selection,
+                monitors,
+                feed.interleaved or bool(columns.selection.time),
+            )
+            outbox = Outbox(of.to, labelling, crew, start["job"], count, of.recovery.stop)
+            self._outbox = opened.enter_context(closing(outbox))
+            self._job: Job = UnwindowedJob()
+            if isinstance(plan, Plan):
+                self._job = LiveJob(
+                    plan, count, crew, make_router(of.routing, count, workers.hosts), versions, self, of.face.rebaseline
+                )
+            elif plan is not None:
+                self._job = HashingJob(plan, count, crew, versions, self)
+            if state:
+                self._order.restore(state["order"])
+            if state and state["job"]:
+                self._job.restore(state["job"])
+            elif of.face.relay is None:
+                self._job.expect(len(columns.selection.features), columns.names)
+            stack.enter_context(opened.pop_all())
+        # The lanes must have ended before what they write to is closed.
+        stack.callback(crew.stop_lanes)
+        self._keeper = Keeper(of.recovery, crew, self._job.poll_requests)
+        self._committed_at, self._ended_at = time.monotonic(), float("inf")
+        of.face.started(self._job, crew, columns, resumed=state is not None)
+
+    def run(self) -> bool:
+        job, feed, keeper = self._job, self._feed, self._keeper
+        busy = finished = False
+        while not finished:
+            keeper.watch()
+            feed.poll(0 if busy else _POLL_SECONDS, job.scoring_model if self._of.face.relay is None else None)
+            if keeper.ending or feed.grown:
+                break
+            job.hear({number: state.caught_up for number, state in feed.partitions.items()}, feed.earliest_to_come)
+            busy = self._take_turn()
+            job.tick()
+            finished = self._of.until_caught_up and self._caught_up()
+            if keeper.due and not finished:
+                self._checkpoint(force=False)
+            elif time.monotonic() - self._committed_at >= _COMMIT_SECONDS and job.release(force=False):
+                self._commit(at_checkpoint=False)
+        self._checkpoint(force=finished)
+        keeper.drain()
+        return not (finished or self._of.recovery.stop.is_set())
+
+    def wanted(self, channel: Channel) -> bool:
+        to = self._of.to
+        ours = {"scores": to.rows or to.alarms, "events": to.events}.get(channel)
+        return ours is not None or self._of.face.wanted(channel)
+
+    def send(self, channel: Channel, item: object) -> None:
+        if isinstance(item, ScoredBatch):
+            self._outbox.add_scores(item)
+        if self._of.face.wanted(channel):
+            self._of.face.send(channel, item)
+
+    def prepare_event(self, event: Event) -> Callable[[], None]:
+        positions = self._raised_at
+
+        def send() -> None:
+            self._outbox.add_event(event, positions)
+            self.send("events", event)
+
+        return send
+
+    def _take_turn(self) -> bool:
+        """Whether rows may be left."""
+        deadline = time.monotonic() + _TURN_SECONDS
+        while time.monotonic() < deadline:
+            chunks = self._order.next_chunks(self._feed.partitions, horizon(), self._job.hold_from)
+            if not sum(map(self._take, chunks)):
+                return False
+        return True
+
+    def _take(self, chunk: Chunk) -> bool:
+        job, relay = self._job, self._of.face.relay
+        job.counts.empty += chunk.empty
+        if letters := chunk.refused:
+            before, job.counts.refused = job.counts.refused, job.counts.refused + len(letters)
+            # Ever more seldom.
+            if before.bit_length() < job.counts.refused.bit_length():
+                log.warning("Dead letters so far: %d. The last: %s", job.counts.refused, letters["reason"][-1])
+            job.after_scores(partial(self._outbox.add_refused, chunk.partition, letters))
+        if len(chunk.rows):
+            job.hear({}, self._feed.earliest_to_come)
+            self._raised_at = {chunk.partition: chunk.end}
+            batch = Batch(chunk.rows, chunk.times, chunk.partition, chunk.ids, caught_up=False)
+            job.accept(batch) if relay is None else relay(replace(batch, X=chunk.rows.take()), self._columns.names)
+            self._raised_at = None
+        return True
+
+    def _caught_up(self) -> bool:
+        if not self._feed.reached_end:
+            return False
+        self._ended_at = min(self._ended_at, time.monotonic())
+        patience = self._window.idle_seconds + _IDLE_MARGIN_SECONDS if self._window else 0
+        return not self._job.awaits_idleness() or time.monotonic() > self._ended_at + patience
+
+    def _commit(self, at_checkpoint: bool) -> tuple[Positions, Any]:
+        self._committed_at = time.monotonic()
+        positions = {number: state.position for number, state in self._feed.partitions.items()}
+        return positions, self._job.after_scores(partial(self._outbox.commit, positions, at_checkpoint))
+
+    def _checkpoint(self, force: bool) -> None:
+        """Unless rows still wait for a first model. The job would then start over, which takes no time."""
+        if not self._job.release(force):
+            return
+        saved, (positions, committed) = self._job.saved(), self._commit(at_checkpoint=True)
+        self._of.face.settle(self._job)
+
+        def finish_outputs() -> None:
+            for finish in result_of(committed):
+                finish()
+
+        state = {"positions": list(positions.items()), "order": self._order.saved(), "job": saved}
+        self._keeper.save(state, finish_outputs, partial(self._feed.acknowledge, positions))
