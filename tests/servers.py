@@ -134,8 +134,8 @@ class Kafka(Server):
                     os.rename(f"{aside}/jars", KAFKA_JARS)
         return None
 
-    def __init__(self, folder, host="127.0.0.1", node=1, controller=None, prefix=()):
-        """With `controller`, the address of another node's, it joins that one's cluster."""
+    def __init__(self, folder, host="127.0.0.1", node=1, controller=None, prefix=(), fast=False):
+        """With `controller`, the address of another node's, it joins that cluster. A `fast` one is slower to start."""
         plain, secure, own = (f"{host}:{free_port()}" for _ in range(3))
         self.address, self.secure_address, self.controller = plain, secure, controller or own
         certified, key = certificate(folder)
@@ -174,7 +174,8 @@ class Kafka(Server):
         }
         file = Path(folder, "server.properties")
         file.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
-        java = [*prefix, "java", "-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", f"{KAFKA_JARS}/*"]
+        java = [*prefix, "java", "-Xmx768m", "-XX:+UseSerialGC", "-cp", f"{KAFKA_JARS}/*"]
+        java += [] if fast else ["-XX:TieredStopAtLevel=1"]
         formatting = ["kafka.tools.StorageTool", "format", "-t", "aHlicmlkcGNhLXRlc3RzIQ", "-c", file]
         subprocess.run([*java, *formatting], check=True, capture_output=True)
         super().__init__([*java, "kafka.Kafka", file], folder / "log")

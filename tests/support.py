@@ -66,6 +66,12 @@ def assert_same_models(models, expected, limits=True):
             np.testing.assert_allclose(getattr(model, name), getattr(other, name), rtol=1e-6, atol=1e-7, err_msg=name)
 
 
+def assert_level(series, slack):
+    """The last quarter peaks no higher than the first half, give or take a tenth and `slack`."""
+    first, second, _, last = (max(part) for part in np.array_split(series, 4))
+    assert last <= 1.1 * max(first, second) + slack, (first, second, last)
+
+
 def seconds(values):
     return EPOCH + np.asarray(values, np.int64).astype("timedelta64[s]")
 
@@ -85,13 +91,13 @@ def pipeline(components, window, client=None, partitions=1, routing="rescale", *
 
 
 @contextmanager
-def process_cluster(workers):
+def process_cluster(workers, default=False, **options):
     from distributed import Client, LocalCluster
 
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with (
-        LocalCluster(n_workers=workers, threads_per_worker=1, **loopback) as cluster,
-        Client(cluster, set_as_default=False) as client,
+        LocalCluster(n_workers=workers, threads_per_worker=1, **loopback, **options) as cluster,
+        Client(cluster, set_as_default=default) as client,
     ):
         yield client
 

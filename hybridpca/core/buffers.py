@@ -24,3 +24,17 @@ class Recycler:
         flat = np.frombuffer(memory.data, dtype)
         weakref.finalize(flat, self._spare.append, memory)
         return flat.reshape(shape)
+
+
+class SizedRecycler:
+    """For arrays of many sizes. Each takes the least of some fixed sizes that holds it, unless it is tiny or huge."""
+
+    def __init__(self, spare_bytes: int) -> None:
+        self._by_size = {size: Recycler(spare_bytes // size) for size in (1 << 20, 4 << 20, 16 << 20)}
+
+    def empty(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
+        wanted = math.prod(shape) * dtype.itemsize
+        for size, recycler in self._by_size.items():
+            if size // 4 < wanted <= size:
+                return recycler.empty((1, size), np.dtype(np.uint8))[0, :wanted].view(dtype).reshape(shape)
+        return np.empty(shape, dtype)

@@ -5,18 +5,15 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from hybridpca.cluster.workers import Workers
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
+from hybridpca.sources.ids import PLACE, Ids
 from hybridpca.store.folder import Folder
 from hybridpca.store.state import State
-
-# A number that rises along a partition. It is a field of the rows' ids, and a column of the dead letters.
-PLACE = "_place"
 
 # For each partition, the place from which nothing has been taken yet.
 Positions: TypeAlias = Mapping[int, int]
@@ -28,7 +25,7 @@ class Chunk(NamedTuple):
     partition: int
     rows: Any  # an array where it is read, and `HeldRows` on the driver
     times: Array | None
-    ids: Array  # structured: the place, the id column if there is one, and where each row is from
+    ids: Ids
     end: int
     refused: pa.Table | None = None
     empty: int = 0
@@ -39,7 +36,7 @@ class Chunk(NamedTuple):
 
     def split(self, count: int) -> tuple["Chunk", "Chunk"]:
         """Its first `count` rows, and the others, of which there must be some."""
-        end, refused = int(self.ids[PLACE][count]), self.refused
+        end, refused = int(self.ids.places[count]), self.refused
         head, rest = (
             self._replace(
                 rows=self.rows[rows], times=None if self.times is None else self.times[rows], ids=self.ids[rows]
@@ -49,17 +46,6 @@ class Chunk(NamedTuple):
         cut = 0 if refused is None else pc.sum(pc.less(refused[PLACE], end), min_count=0).as_py()
         before, after = (None, None) if refused is None else (refused[:cut], refused[cut:])
         return head._replace(end=end, refused=before, empty=0), rest._replace(refused=after)
-
-
-def row_ids(count: int, **columns: Any) -> Array:
-    """Whole numbers, or else text."""
-    whole = {
-        name: isinstance(v, int) or (isinstance(v, np.ndarray) and v.dtype.kind == "i") for name, v in columns.items()
-    }
-    ids = np.empty(count, [(name, np.int64 if whole[name] else object) for name in columns])
-    for name, values in columns.items():
-        ids[name] = values
-    return ids
 
 
 class Partition:

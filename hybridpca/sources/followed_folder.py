@@ -17,8 +17,9 @@ from hybridpca.core.model import Model
 from hybridpca.errors import CheckpointError, InputError
 from hybridpca.sources.arrivals import Arrival, Arrivals
 from hybridpca.sources.columns import Choices, Columns, Header, choose_columns, match_columns
-from hybridpca.sources.feeds import PLACE, Chunk, Partition, Positions, Reading, row_ids
+from hybridpca.sources.feeds import Chunk, Partition, Positions, Reading
 from hybridpca.sources.files import files_at, open_table, splits_of
+from hybridpca.sources.ids import PLACE, Ids
 from hybridpca.sources.reading import read_ahead, ticks_of
 from hybridpca.sources.shelves import Shelves
 from hybridpca.sources.splits import Block, File, Selection, Split
@@ -105,13 +106,22 @@ class _SplitReader:
         selection = request.selection
         if request.read is None:
             letter = pa.table({PLACE: [request.place], "source_file": [request.file], "reason": [request.refusal]})
-            return [Chunk(0, np.empty((0, len(selection.features))), None, row_ids(0), request.place + 1, letter)]
+            return [
+                Chunk(
+                    0,
+                    np.empty((0, len(selection.features))),
+                    None,
+                    Ids({PLACE: np.arange(0)}),
+                    request.place + 1,
+                    letter,
+                )
+            ]
         rows, labels = request.read()
         numbers, named = np.arange(len(rows)), {}
         if selection.id:
             named = {selection.id: labels.column(labels.num_columns - 1).cast(pa.string()).to_numpy()}
         origin = {"source_file": request.file, "source_row": request.first_row + numbers}
-        ids = row_ids(len(rows), **{PLACE: request.place + numbers}, **named, **origin)
+        ids = Ids({PLACE: request.place + numbers} | named | origin)
         times = ticks_of(labels).view("datetime64[us]") if selection.time else None
         chunk = Chunk(0, rows, times, ids, request.place + len(rows))
         return [chunk.split(request.taken)[1] if request.taken else chunk]

@@ -9,6 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import ClassVar, NamedTuple
 
 from hybridpca.cluster.routing import make_router
@@ -77,7 +78,7 @@ class KafkaLog:
                 ends = brokers.offsets(brokers.describe().partitions, "latest")
                 places = {partition: places.get(partition, 0) for partition in ends}
                 for fetched in fetcher.fetch({p: Range(place, _ENDLESS) for p, place in places.items()}):
-                    values += filter(None, (message.value() for message in fetched.messages))
+                    values += islice(filter(None, fetched.values), _SAMPLED_MESSAGES)
                     places[fetched.partition] = fetched.end << ROW_BITS
                 enough = len(values) >= _SAMPLED_MESSAGES or (
                     len(values) > 2 and sum(map(len, values)) > _SAMPLED_BYTES

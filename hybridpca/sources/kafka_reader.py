@@ -2,20 +2,26 @@
 
 import base64
 import time
+from array import array
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import compress, groupby
+from dataclasses import replace
+from itertools import compress, filterfalse, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from hybridpca.sources.feeds import PLACE, Chunk, row_ids
+from hybridpca.core.rows import Array
+from hybridpca.sources.feeds import Chunk
+from hybridpca.sources.ids import PLACE, Ids
 from hybridpca.sources.kafka_topic import Topic
 from hybridpca.sources.messages import ROW_BITS, MessageLayout, decode
 
-_READ_BYTES, _READ_MESSAGES = 16 << 20, 1 << 16
+_READ_BYTES, _READ_MESSAGES = 15 << 20, 1 << 16
+_FIRST_BATCH, _BATCH = 16, 512
 # Gathering for a moment spreads the cost of a read over many messages.
 _GATHER_SECONDS, _WAIT_SECONDS = 0.01, 0.05
 _KEPT_VALUE_BYTES = 512 << 10
@@ -45,9 +51,34 @@ class Range(NamedTuple):
 
 
 class Fetched(NamedTuple):
+    """Messages of one partition."""
+
     partition: int
-    messages: list[Any]
     end: int  # the offset to go on from
+    offsets: Array
+    stamps: Array
+    values: list[Any]
+    keys: list[Any]
+
+
+class _Columns:
+    """Of one partition. Messages are taken apart in small batches, while they are in cache."""
+
+    def __init__(self) -> None:
+        self.offsets, self.stamps = array("q"), array("q")
+        self.values: list[Any] = []
+        self.keys: list[Any] = []
+        # Only the end-of-partition event tells of offsets without a message, as after a transaction.
+        self.reached = 0
+
+    def add(self, messages: list[Any]) -> None:
+        kind, first, self.reached = type(messages[0]), messages[0].offset(), messages[-1].offset() + 1
+        gapless = self.reached - first == len(messages)
+        offsets = np.arange(first, self.reached) if gapless else np.array(list(map(kind.offset, messages)))
+        self.offsets.frombytes(offsets.tobytes())
+        self.stamps.fromlist(list(map(itemgetter(1), map(kind.timestamp, messages))))
+        self.values += map(kind.value, messages)
+        self.keys += map(kind.key, messages)
 
 
 class Fetcher:
@@ -58,24 +89,16 @@ class Fetcher:
         self._consumer = topic.client(Consumer, _CONSUMER)
         # The offset that each assigned partition will deliver next.
         self._assigned: dict[int, int] = {}
-        self._most = 64
 
     def fetch(self, ranges: Mapping[int, Range]) -> Iterator[Fetched]:
         """Some of what the ranges hold. Partitions with nothing new are left out."""
-        from confluent_kafka import KafkaError, Message
-
         self._assign({partition: wanted.place >> ROW_BITS for partition, wanted in ranges.items()})
-        for partition, group in groupby(sorted(self._consume(), key=Message.partition), Message.partition):
-            events = messages = list(group)
-            if any(map(Message.error, events)):
-                for error in filter(None, map(Message.error, events)):
-                    if error.code() != KafkaError._PARTITION_EOF:
-                        raise self._topic.failure(error)
-                messages = [message for message in events if message.error() is None]
-            # Only the end-of-partition event tells of offsets that hold no message, as after a transaction.
-            reached = self._assigned[partition] = events[-1].offset() + (events[-1].error() is None)
-            stop = ranges[partition].stop
-            yield Fetched(partition, messages[: bisect_left(messages, stop, key=Message.offset)], min(reached, stop))
+        for partition, columns in self._consume(ranges).items():
+            self._assigned[partition], end = columns.reached, min(columns.reached, ranges[partition].stop)
+            count = bisect_left(columns.offsets, end)
+            del columns.values[count:], columns.keys[count:]
+            offsets, stamps = (np.array(column)[:count] for column in (columns.offsets, columns.stamps))
+            yield Fetched(partition, end, offsets, stamps, columns.values, columns.keys)
 
     def close(self) -> None:
         self._consumer.close()
@@ -91,67 +114,76 @@ class Fetcher:
                 self._consumer.incremental_assign(fresh)
         self._assigned = dict(offsets)
 
-    def _consume(self) -> list[Any]:
-        deadline, messages = time.monotonic() + _WAIT_SECONDS, list[Any]()
-        with self._topic.asking():
-            while not messages and time.monotonic() < deadline:
-                messages = self._consumer.consume(self._most, _GATHER_SECONDS)
-        if size := sum(map(len, some := messages[:: len(messages) // 16 + 1])):
-            self._most = min(max(_READ_BYTES * len(some) // size, 1), _READ_MESSAGES)
-        return messages
+    def _consume(self, ranges: Mapping[int, Range]) -> dict[int, _Columns]:
+        found, size, count, began = defaultdict[int, _Columns](_Columns), 0, 0, time.monotonic()
+        gathered_at = began + _GATHER_SECONDS
+        while size < _READ_BYTES and count < _READ_MESSAGES:
+            most = min(_BATCH, (_READ_BYTES - size) * count // size + 1) if size else _FIRST_BATCH
+            with self._topic.asking():
+                events = self._consumer.consume(most, max(gathered_at - time.monotonic(), 0))
+            self._sort(events, found)
+            size, count = size + sum(map(len, events)), count + len(events)
+            if any(columns.reached >= ranges[partition].stop for partition, columns in found.items()):
+                break
+            if len(events) < most:
+                if found or time.monotonic() > began + _WAIT_SECONDS:
+                    break
+                gathered_at = time.monotonic() + _GATHER_SECONDS
+        return found
+
+    def _sort(self, events: list[Any], found: dict[int, _Columns]) -> None:
+        from confluent_kafka import KafkaError, Message
+
+        notices = list(filter(Message.error, events))
+        for partition, run in groupby(filterfalse(Message.error, events) if notices else events, Message.partition):
+            found[partition].add(list(run))
+        for notice in notices:
+            if notice.error().code() != KafkaError._PARTITION_EOF:
+                raise self._topic.failure(notice.error())
+            columns = found[notice.partition()]
+            columns.reached = max(columns.reached, notice.offset())
 
 
 class KafkaReader:
     def __init__(self, topic: Topic, layout: MessageLayout) -> None:
         self._fetcher = Fetcher(topic)
-        self._layout = layout
+        # A copy, since workers in one process must not share its memory.
+        self._layout = replace(layout)
 
     def read(self, ranges: Mapping[int, Range]) -> list[Chunk]:
         return [self._chunk(fetched, ranges[fetched.partition].place) for fetched in self._fetcher.fetch(ranges)]
 
     def _chunk(self, fetched: Fetched, first_place: int) -> Chunk:
-        from confluent_kafka import Message
-
-        partition, messages, selection = fetched.partition, fetched.messages, self._layout.columns.selection
-        values = list(map(Message.value, messages))
+        (partition, end, offsets, stamps, values, keys), selection = fetched, self._layout.columns.selection
         if not all(values):
-            messages, values = list(compress(messages, values)), list(filter(None, values))
-        stamps = (
-            None if selection.time else np.array(list(map(itemgetter(1), map(Message.timestamp, messages))), np.int64)
-        )
-        (rows, counts, times, labels), reasons = decode(self._layout, values, stamps)
+            filled = list(map(bool, values))
+            offsets, stamps, keys, values = (
+                offsets[filled],
+                stamps[filled],
+                list(compress(keys, filled)),
+                list(filter(None, values)),
+            )
+        (rows, counts, times, labels), reasons = decode(self._layout, values, None if selection.time else stamps)
         source = np.repeat(np.arange(len(counts)), counts)
-        offsets = np.array(list(map(Message.offset, messages)), np.int64)[source]
         within = np.arange(len(source)) - (np.cumsum(counts) - counts)[source]
-        keys = list(map(Message.key, messages))
-        ids = row_ids(
-            len(rows),
-            **{PLACE: offsets << ROW_BITS | within} | ({selection.id: labels} if selection.id else {}),
-            kafka_partition=partition,
-            kafka_offset=offsets,
-            kafka_row=within,
-            kafka_key=np.array(list(map(_text, keys)), object)[source] if any(keys) else None,
+        ids = Ids(
+            {PLACE: offsets[source] << ROW_BITS | within}
+            | ({selection.id: labels} if selection.id else {})
+            | {"kafka_partition": partition, "kafka_offset": offsets[source], "kafka_row": within}
+            | {"kafka_key": np.array(list(map(_text, keys)), object)[source] if any(keys) else None}
         )
+        refused = [_dead_letter(partition, int(offsets[at]), keys[at], values[at], why) for at, why in reasons.items()]
+        letters = pa.Table.from_pylist(refused, _DEAD_LETTER) if refused else None
         # A checkpoint may lie within a message of several rows.
-        new = slice(int(np.searchsorted(ids[PLACE], first_place)), None)
-        refused = [_dead_letter(messages[index], reason) for index, reason in reasons.items()]
-        return Chunk(
-            partition,
-            rows[new],
-            times[new],
-            ids[new],
-            max(fetched.end << ROW_BITS, first_place),
-            pa.Table.from_pylist(refused, _DEAD_LETTER) if refused else None,
-            len(fetched.messages) - len(messages),
-        )
+        new, end = slice(int(np.searchsorted(ids.places, first_place)), None), max(end << ROW_BITS, first_place)
+        return Chunk(partition, rows[new], times[new], ids[new], end, letters, len(fetched.values) - len(values))
 
 
 def _text(key: bytes | None) -> str | None:
     return key.decode(errors="backslashreplace") if key else None
 
 
-def _dead_letter(message: Any, reason: str) -> dict[str, object]:
-    value = message.value()
-    origin = message.offset() << ROW_BITS, message.partition(), message.offset(), _text(message.key())
+def _dead_letter(partition: int, offset: int, key: bytes | None, value: bytes, reason: str) -> dict[str, object]:
     kept = base64.b64encode(value[:_KEPT_VALUE_BYTES]).decode()
-    return dict(zip(_DEAD_LETTER.names, (*origin, reason, kept, len(value)), strict=True))
+    cells = offset << ROW_BITS, partition, offset, _text(key), reason, kept, len(value)
+    return dict(zip(_DEAD_LETTER.names, cells, strict=True))

@@ -12,7 +12,8 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from hybridpca.core.rows import Array, first_gap, slabs
+from hybridpca.core.buffers import SizedRecycler
+from hybridpca.core.rows import BLOCK_BYTES, Array, first_gap, slabs
 from hybridpca.errors import InputError
 from hybridpca.sources.columns import Columns
 from hybridpca.sources.splits import Selection, as_times, block_from_table
@@ -22,6 +23,7 @@ FORMATS = ("json", "float32", "arrow")
 ROW_BITS = 20
 
 _BAD = (ValueError, TypeError, KeyError, OverflowError, OSError, struct.error, pa.ArrowException)
+_REASONS: dict[type, str] = {KeyError: "It lacks the field {}.", orjson.JSONDecodeError: "It is not JSON: {}."}
 _LONGEST_REASON = 400
 # A number below the first is seconds since 1970; then come milliseconds, microseconds and nanoseconds.
 _EPOCH_LIMITS = np.array([1e11, 1e14, 1e17, 9e18])
@@ -37,6 +39,10 @@ class MessageLayout:
     @cached_property
     def features(self) -> list[Any]:
         return list(map(self.key, self.columns.selection.features))
+
+    @cached_property
+    def memory(self) -> SizedRecycler:
+        return SizedRecycler(BLOCK_BYTES)
 
     def key(self, name: str) -> Any:
         return int(name[1:]) if self.length else name
@@ -63,7 +69,7 @@ def decode(layout: MessageLayout, values: Sequence[bytes], stamps: Array | None)
                 for part in slabs(count, -(-count // 16)):
                     attempt(slice(span.start + part.start, span.start + part.stop))
                 return
-            reason = f"It lacks the field {error}." if isinstance(error, KeyError) else str(error)
+            reason = _REASONS.get(type(error), "{}").format(error)
             reasons[span.start] = reason[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
             parts.append(_no_rows(layout, 1))
 
@@ -131,7 +137,8 @@ class _Read(NamedTuple):
 def _read_float32(layout: MessageLayout, values: Sequence[bytes]) -> _Read:
     if set(map(len, values)) != {4 * layout.length}:
         raise InputError(f"It has {len(values[0]):,} bytes, but {layout.length:,} float32 values take 4 each.")
-    whole = np.frombuffer(b"".join(values), "<f4").reshape(len(values), -1)
+    whole = layout.memory.empty((len(values), layout.length), np.dtype("<f4"))
+    whole.view(f"S{4 * layout.length}")[:, 0] = values
     rows = whole if layout.features == list(range(layout.length)) else whole[:, layout.features]
     return _Read(rows, np.ones(len(values), np.int64), lambda name: pa.chunked_array([whole[:, layout.key(name)]]))
 

@@ -15,6 +15,7 @@ from hybridpca.core.buffers import Recycler
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array, block_rows
 from hybridpca.core.scoring import Scores
+from hybridpca.errors import ClusterError
 from hybridpca.sources.feeds import Chunk
 
 
@@ -79,7 +80,10 @@ class _Shelf:
                 del self._left[span.key], self._arrays[span.key]
 
     def _rows(self, span: _Span) -> Array:
-        return self._arrays[span.key][span.start : span.stop]
+        if (rows := self._arrays.get(span.key)) is None:
+            # When another worker dies, Dask tries to make its results again from the start.
+            raise ClusterError("The cluster has lost part of the job's work. Check the workers' logs and memory.")
+        return rows[span.start : span.stop]
 
     def _shelved(self, rows: Array) -> _Shelved:
         key, (number, model) = next(self._keys), self._model

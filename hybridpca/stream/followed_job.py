@@ -9,11 +9,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
+
 from hybridpca.cluster.routing import make_router
 from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core.rows import Names
 from hybridpca.sources.columns import Columns
 from hybridpca.sources.feeds import Chunk, Log, Positions, Reading
+from hybridpca.sources.ids import Ids
 from hybridpca.store.state import State
 from hybridpca.stream.batch import Batch, ScoredBatch
 from hybridpca.stream.hashing_job import HashingJob, UnwindowedJob
@@ -169,7 +172,7 @@ class _Attempt:
         if isinstance(item, ScoredBatch):
             self._outbox.add_scores(item)
         if self._of.face.wanted(channel):
-            self._of.face.send(channel, item)
+            self._of.face.send(channel, _for_users(item) if isinstance(item, Batch | ScoredBatch) else item)
 
     def prepare_event(self, event: Event) -> Callable[[], None]:
         positions = self._raised_at
@@ -202,7 +205,9 @@ class _Attempt:
             job.hear({}, self._feed.earliest_to_come)
             self._raised_at = {chunk.partition: chunk.end}
             batch = Batch(chunk.rows, chunk.times, chunk.partition, chunk.ids, caught_up=False)
-            job.accept(batch) if relay is None else relay(replace(batch, X=chunk.rows.take()), self._columns.names)
+            job.accept(batch) if relay is None else relay(
+                _for_users(replace(batch, X=chunk.rows.take())), self._columns.names
+            )
             self._raised_at = None
         return True
 
@@ -231,3 +236,7 @@ class _Attempt:
 
         state = {"positions": list(positions.items()), "order": self._order.saved(), "job": saved}
         self._keeper.save(state, finish_outputs, partial(self._feed.acknowledge, positions))
+
+
+def _for_users(batch: Any) -> Any:
+    return replace(batch, ids=np.asarray(batch.ids)) if isinstance(batch.ids, Ids) else batch

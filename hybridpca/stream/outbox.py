@@ -6,16 +6,15 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from hybridpca.core.rows import Array
-from hybridpca.errors import InputError
 from hybridpca.sinks.outlets import Destination, Outlet, not_yet_in
-from hybridpca.sources.feeds import PLACE, Positions
+from hybridpca.sources.feeds import Positions
+from hybridpca.sources.ids import PLACE, Ids
 from hybridpca.sources.splits import Selection
 from hybridpca.store.snapshots import Store
 from hybridpca.stream.batch import ScoredBatch
@@ -26,7 +25,9 @@ from hybridpca.stream.scorer import VersionedScores
 
 # Rows are gathered, since a table costs as much for each column as for hundreds of rows.
 _GATHERED_VALUES = 1 << 18
+_LABEL_VALUES = 16
 _QUEUED_TABLES = 8
+_TIME = pa.timestamp("us", "UTC")
 
 
 @dataclass
@@ -63,7 +64,7 @@ class Outbox:
     ) -> None:
         self._labelling = labelling
         self._lane = crew.lane("outputs", _QUEUED_TABLES, always_behind=True)
-        self._gathered: list[ScoredBatch] = []
+        self._gathered: list[tuple[ScoredBatch, slice]] = []
         self._values = 0
         self._events: list[Event] = []
         key = labelling.selection.id or "kafka_key"
@@ -82,17 +83,15 @@ class Outbox:
 
     def add_scores(self, batch: ScoredBatch) -> None:
         if self._alarms is not None and batch.alarm.any():
-            alarmed, (source, origin, *_) = (
-                _rows_of(replace(batch, components=batch.components[:, :0]), batch.alarm),
-                self._labelling,
-            )
-            names = ["/".join(map(str, (source, *row))) for row in _ids_of(alarmed)[list(origin)].tolist()]
-            labels = self._labels(alarmed.times, _ids_of(alarmed))
-            self._alarms.write(alarm_table(names, OutputRows(0, alarms=True).table(labels, alarmed)))
+            bare = replace(batch, components=batch.components[:, :0]).of(batch.alarm)
+            labels, (source, origin, *_) = self._labels(batch, batch.alarm), self._labelling
+            places = zip(*(labels[name].to_pylist() for name in origin), strict=True)
+            names = ["/".join(map(str, (source, *place))) for place in places]
+            self._alarms.write(alarm_table(names, OutputRows(0, alarms=True).table(labels, bare)))
         if outlet := self._outlets.get("rows"):
-            new = not_yet_in(outlet, batch.partition, _ids_of(batch)[PLACE])
-            self._gathered += [_rows_of(batch, new) if new.start else batch] if new.start < len(batch) else []
-            self._values += batch.components.size + 16 * len(batch)
+            new = not_yet_in(outlet, batch.partition, Ids.of(batch.ids).places)
+            self._gathered += [(batch, new)] if new.start < len(batch) else []
+            self._values += batch.components.size + _LABEL_VALUES * len(batch)
             if self._values >= _GATHERED_VALUES:
                 self._send_gathered()
 
@@ -128,41 +127,17 @@ class Outbox:
             self._lane.submit(self._write_rows, self._gathered)
         self._gathered, self._values = [], 0
 
-    def _write_rows(self, batches: list[ScoredBatch]) -> None:
-        for _, alike in groupby(batches, lambda batch: batch.components.dtype):
-            columns = [[getattr(batch, name) for name in _BY_ROW] for batch in alike]
-            *scores, times, ids = map(_joined, zip(*columns, strict=True))
-            scored = VersionedScores(*scores)
-            output = OutputRows(scored.components.shape[1], self._labelling.alarms)
-            self._outlets["rows"].write(output.table(self._labels(times, ids), scored))
+    def _write_rows(self, batches: list[tuple[ScoredBatch, slice]]) -> None:
+        labels = pa.concat_tables([self._labels(batch, new) for batch, new in batches])
+        columns = zip(*(vars(batch.of(new)).values() for batch, new in batches), strict=True)
+        scores = VersionedScores(*map(np.concatenate, columns))
+        output = OutputRows(scores.components.shape[1], self._labelling.alarms)
+        self._outlets["rows"].write(output.table(labels.combine_chunks(), scores))
 
-    def _labels(self, times: Array | None, ids: Array) -> pa.Table:
-        columns = (
-            {}
-            if times is None
-            else {self._labelling.selection.time or "kafka_time": pa.array(times, pa.timestamp("us", "UTC"))}
-        )
-        for name in ids.dtype.names or ():
-            if name not in (PLACE, *columns):
-                columns[name] = pa.array(ids[name], pa.string() if ids[name].dtype == object else None)
+    def _labels(self, batch: ScoredBatch, chosen: slice | Array) -> pa.Table:
+        columns = Ids.of(batch.ids)[chosen].arrow_columns()
+        if batch.times is not None:
+            times = {self._labelling.selection.time or "kafka_time": pa.array(batch.times[chosen]).cast(_TIME)}
+            # The time comes first, and stays a time if it is the id too.
+            columns = times | columns | times
         return pa.table(columns)
-
-
-_BY_ROW = (*VersionedScores.__dataclass_fields__, "times", "ids")
-
-
-def _joined(parts: tuple[Array | None, ...]) -> Any:
-    return None if parts[0] is None else np.concatenate([part for part in parts if part is not None])
-
-
-def _ids_of(batch: ScoredBatch) -> Array:
-    if batch.ids is None or PLACE not in (batch.ids.dtype.names or ()):
-        raise InputError(
-            "A batch has lost the ids that its source gave it, which the outputs need to repeat no row. "
-            "Pass them on, as dataclasses.replace(batch, X=...) does."
-        )
-    return batch.ids
-
-
-def _rows_of(batch: ScoredBatch, chosen: slice | Array) -> ScoredBatch:
-    return replace(batch, **{name: column[chosen] for name in _BY_ROW if (column := getattr(batch, name)) is not None})

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ class VersionedScores(Scores):
     model_version: Array  # (rows,)
 
     def of(self, rows: slice | Array) -> "VersionedScores":
-        return VersionedScores(*(column[rows] for column in vars(self).values()))
+        return VersionedScores(*(getattr(self, field.name)[rows] for field in fields(VersionedScores)))
 
 
 class Stretch(NamedTuple):

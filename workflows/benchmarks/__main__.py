@@ -5,7 +5,19 @@ import platform
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from workflows.benchmarks import detection, gpu, learning, methods, sketching, steps, untuned, wide
+from workflows.benchmarks import (
+    checkpoints,
+    detection,
+    gpu,
+    hosts,
+    kafka,
+    learning,
+    methods,
+    sketching,
+    steps,
+    untuned,
+    wide,
+)
 
 BENCHMARKS = {
     job.__name__: job
@@ -26,6 +38,11 @@ BENCHMARKS = {
         untuned.commands,
         untuned.processes,
         wide.very_wide,
+        kafka.kafka_rate,
+        kafka.kafka_latency,
+        kafka.driver_costs,
+        checkpoints.checkpoints,
+        hosts.two_hosts,
     )
 }
 

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 import numpy as np
 import psutil
 import streamz
-from distributed import Client, LocalCluster
 
 from hybridpca import Batch
+from tests import support
 
 BARE = "bare `X.T @ X`"
 COMPONENTS = 50
@@ -114,9 +114,5 @@ def verdict(what: str, measured: float, target: float, most: bool = False) -> No
     print(f"- {what}: {measured:.2f}, target {target:g}: {'met' if met else 'MISSED'}", flush=True)
 
 
-@contextmanager
 def process_cluster(workers: int, memory_limit: str = "8GB"):
-    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
-    options = {"threads_per_worker": 1, "memory_limit": memory_limit, "silence_logs": logging.ERROR}
-    with LocalCluster(n_workers=workers, **options, **loopback) as cluster, Client(cluster) as client:
-        yield client
+    return support.process_cluster(workers, default=True, memory_limit=memory_limit, silence_logs=logging.ERROR)
