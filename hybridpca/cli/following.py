@@ -1,5 +1,6 @@
 """`run` and `monitor` on a Kafka topic or a followed folder."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -54,6 +55,8 @@ class _Screen:
             features = columns.selection.features
             notices.print(f"Reading {counted(len(features), 'feature')}: {listed(features)}.")
             common.show_left_out(columns)
+            # Looking through all that has been imported would halt the job for 0.1 s now and then.
+            gc.freeze()
             self._began, self._rows_before = time.monotonic(), job.counts.rows
         if resumed:
             workers = counted(len(crew.workers.hosts), "worker")

@@ -38,13 +38,13 @@ class DaskWorkers:
 
     inline = False
 
-    def __init__(self, spec: ClusterSpec) -> None:
+    def __init__(self, spec: ClusterSpec, yielding: bool) -> None:
         self._job = uuid4().hex
         self._serial = count()
         self._closed = False
         self._refs: dict[int, weakref.ref[Future[Any]]] = {}
         with ExitStack() as stack, _connected():
-            self.client = _connect(spec, stack)
+            self.client = _connect(spec, yielding, stack)
             self.addresses = sorted(_worker_threads(self.client), key=lambda a: (get_address_host(a), a))
             self.hosts = [get_address_host(address) for address in self.addresses]
             self.room = cluster_room(self.client) or machine_room(len(self.hosts))
@@ -193,7 +193,7 @@ async def _awaited(ref: Future[Any]) -> Any:
     return await ref
 
 
-def _connect(spec: ClusterSpec, stack: ExitStack) -> Client:
+def _connect(spec: ClusterSpec, yielding: bool, stack: ExitStack) -> Client:
     if spec.client is not None:
         if not isinstance(spec.client, Client) or spec.client.asynchronous:
             raise SettingError(
@@ -202,7 +202,7 @@ def _connect(spec: ClusterSpec, stack: ExitStack) -> Client:
             )
         return spec.client
     if spec.scheduler is None:
-        return stack.enter_context(embedded_cluster(spec.workers))
+        return stack.enter_context(embedded_cluster(spec.workers, yielding))
     try:
         client: Client = stack.enter_context(Client(spec.scheduler, timeout=_CONNECT_SECONDS, set_as_default=False))
     except (OSError, ValueError) as error:

@@ -24,7 +24,7 @@ _QUIET = {
 
 
 @contextmanager
-def embedded_cluster(workers: int | None) -> Iterator[Client]:
+def embedded_cluster(workers: int | None, yielding: bool = False) -> Iterator[Client]:
     """Workers are threads: arrays reach them without a copy, and BLAS and Arrow free the GIL."""
     # Otherwise Dask names in-process addresses after the interface that leads to the internet.
     global_manager._ip = global_manager._ip or "127.0.0.1"
@@ -33,7 +33,7 @@ def embedded_cluster(workers: int | None) -> Iterator[Client]:
     count = workers or CPU_COUNT
     options = {**_LOOPBACK_ONLY, "nthreads": 2, "memory_limit": 0}
     specs = {
-        index: {"cls": Worker, "options": {**options, "executor": thread_pool(2, max(1, CPU_COUNT // count))}}
+        index: {"cls": Worker, "options": {**options, "executor": thread_pool(2, max(1, CPU_COUNT // count), yielding)}}
         for index in range(count)
     }
     # A failed task is raised to the caller, so Dask need not print it too. The cluster's own `silence_logs`

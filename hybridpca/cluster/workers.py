@@ -123,9 +123,10 @@ class ClusterSpec:
         if self.workers is not None:
             require_count("workers", self.workers, least=0)
 
-    def open(self) -> Workers:
+    def open(self, yielding: bool = False) -> Workers:
+        """If `yielding`, the tasks of an embedded cluster give way to the rest of this process."""
         if self.workers == 0:
             return LocalWorkers()
         from hybridpca.cluster.dask_workers import DaskWorkers
 
-        return DaskWorkers(self)
+        return DaskWorkers(self, yielding)

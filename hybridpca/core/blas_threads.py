@@ -1,5 +1,6 @@
 """Share a host's cores among its workers, so that each one's BLAS does not take them all."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,8 @@ from uuid import uuid4
 from threadpoolctl import ThreadpoolController
 
 Result = TypeVar("Result")
+
+_YIELDING_NICENESS = 5
 
 _lock = threading.Lock()
 # The limit is one for the process, and jobs can overlap: the last one out restores it.
@@ -48,9 +51,17 @@ def release(holder: str) -> None:
             _from_passing_thread(_original.pop().restore_original_limits)
 
 
-def thread_pool(size: int, threads: int) -> ThreadPoolExecutor:
-    """A BLAS built on OpenMP has a limit for each thread, which `hold` does not reach."""
-    return ThreadPoolExecutor(size, initializer=lambda: _blas().select(threading_layer="openmp").limit(limits=threads))
+def thread_pool(size: int, threads: int, yielding: bool = False) -> ThreadPoolExecutor:
+    """Threads that are `yielding` give way to the process's others."""
+
+    def prepare() -> None:
+        # A BLAS built on OpenMP has a limit for each thread, which `hold` does not reach.
+        _blas().select(threading_layer="openmp").limit(limits=threads)
+        # Only on Linux has each thread a priority of its own.
+        if yielding and sys.platform == "linux":
+            os.nice(_YIELDING_NICENESS)
+
+    return ThreadPoolExecutor(size, initializer=prepare)
 
 
 @contextmanager

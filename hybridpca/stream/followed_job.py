@@ -91,7 +91,8 @@ class FollowedJob:
     def _attempt(self) -> bool:
         """Whether another is needed, on other groups."""
         with ExitStack() as stack:
-            crew = stack.enter_context(closing(Crew(self.cluster.open())))
+            # An alarm must not wait while the cores are busy with learning.
+            crew = stack.enter_context(closing(Crew(self.cluster.open(yielding=self.to.alarms is not None))))
             return self.recovery.resume(partial(_Attempt, self, crew, stack)).run()
 
 

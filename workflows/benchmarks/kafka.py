@@ -1,9 +1,6 @@
 """Jobs on a real broker, which shares the machine with them."""
 
-import json
-import multiprocessing
 import tempfile
-import time
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import streamz
-from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from hybridpca import HybridPCA, Window, save_model
 from tests.jobs import Job
@@ -22,10 +19,10 @@ START_MS = int(START.astype("datetime64[ms]").astype(int))
 
 
 @contextmanager
-def broker():
+def broker(where=None):
     if lack := Kafka.lack():
         raise SystemExit(lack)
-    with tempfile.TemporaryDirectory() as folder, Kafka(Path(folder), fast=True) as kafka:
+    with tempfile.TemporaryDirectory(dir=where) as folder, Kafka(Path(folder), fast=True) as kafka:
         yield kafka, Path(folder)
 
 
@@ -84,72 +81,9 @@ def kafka_rate():
             kafka.admin.delete_topics([topic])[topic].result()
 
 
-def produce_steadily(config, topic, X, rate, seconds):
-    producer, values, sent = Producer(config | {"linger.ms": 2}), [row.tobytes() for row in X], 0
-    began = time.monotonic()
-    while (elapsed := time.monotonic() - began) < seconds:
-        for row in range(sent, sent := int(elapsed * rate)):
-            producer.produce(topic, values[row % len(values)], partition=row % 2)
-        producer.poll(0)
-        time.sleep(0.002)
-    producer.flush()
-
-
-def alarm_delays(kafka, topic, until):
-    """Milliseconds from each alarmed message's timestamp to the arrival of its alarm here."""
-    consumer, delays = Consumer(kafka.config(group_id="alarms", enable_auto_commit=False)), []
-    consumer.assign([TopicPartition(topic, 0, OFFSET_BEGINNING)])
-    while until():
-        if (message := consumer.poll(0.1)) is not None:
-            sent = np.datetime64(json.loads(message.value())["kafka_time"][:-1], "ms").astype(int)
-            delays.append((sent, 1000 * time.time() - sent))
-    consumer.close()
-    return np.array(delays).T
-
-
 def rate_of(job):
     assert job.process.wait() == 0, job.said
     return int(job.said.partition(" s (")[2].partition(" ")[0].replace(",", ""))
-
-
-def kafka_latency(seconds=70, warm_up=10):
-    X = generated(200_000, 1200)
-    with broker() as (kafka, folder):
-        save_model(HybridPCA(COMPONENTS, standardize=True).fit(X).model_, folder / "init")
-        backlog = filled(kafka, X, 3, rows_a_minute=1_500_000)
-        print(
-            "\n### Alarms at 1,200 features\n\n| Rows go to | Full load | Offered | Alarms | Median, ms | 99% | Most |"
-        )
-        print("| --- |" + " ---: |" * 6)
-        for name in ("nowhere", "Kafka"):
-
-            def monitor(topic, alarms, *more, name=name):
-                out = ["--out", kafka.url(kafka.topic())] if name == "Kafka" else []
-                model = ["--window", "25s", "--slide", "5s", "--components", COMPONENTS, "--init", folder / "init"]
-                where = [
-                    "--store",
-                    folder / f"{name}-{topic}",
-                    "--alarms",
-                    kafka.url(alarms),
-                    "--checkpoint-every",
-                    "20s",
-                ]
-                return Job(folder, "monitor", kafka.url(topic), *model, *where, *out, *more)
-
-            with monitor(backlog, kafka.topic(), "--until-caught-up") as job:
-                full = rate_of(job)
-            topic, alarms = kafka.topic(2), kafka.topic()
-            with monitor(topic, alarms) as job:
-                job.says("Following")
-                arguments = kafka.config(), topic, X, full / 2, seconds
-                producer = multiprocessing.get_context("spawn").Process(target=produce_steadily, args=arguments)
-                producer.start()
-                sent, delays = alarm_delays(kafka, alarms, producer.is_alive)
-                assert job.stop() == 0, job.said
-            delays = delays[sent > sent[0] + 1000 * warm_up]
-            middle, high, most = np.percentile(delays, [50, 99, 100])
-            print(f"| {name} | {full:,} | {full // 2:,} | {len(delays):,} | {middle:.0f} | {high:.0f} | {most:.0f} |")
-            verdict("The 99th percentile, in ms", high, 100, most=True)
 
 
 def driver_costs(width=3000):
