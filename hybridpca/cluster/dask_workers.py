@@ -200,6 +200,8 @@ def _connect(spec: ClusterSpec, yielding: bool, stack: ExitStack) -> Client:
                 f"client is {spec.client!r}, but must be a blocking distributed.Client. "
                 "Pass one, or give the address as scheduler=..."
             )
+        if spec.client.status == "closed":
+            raise SettingError("The Dask client has closed. Keep it open for as long as the job runs.")
         return spec.client
     if spec.scheduler is None:
         return stack.enter_context(embedded_cluster(spec.workers, yielding))

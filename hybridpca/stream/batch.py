@@ -1,6 +1,6 @@
 """What goes into a live stream, and what comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +43,10 @@ class ScoredBatch(VersionedScores):
 
     def __len__(self) -> int:
         return len(self.spe)
+
+    def rows_from(self, start: int) -> "ScoredBatch":
+        columns: dict[str, Any] = {name: v[start:] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **columns)
 
 
 class Labels(NamedTuple):

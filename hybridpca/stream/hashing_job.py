@@ -66,7 +66,7 @@ class HashingJob(UnwindowedJob):
     ) -> None:
         super().__init__()
         self._plan = plan
-        self._crew = crew
+        self.crew = crew
         self._versions = versions
         self._outputs = outputs
         self._intake = Intake(False, False, partitions, plan.init)
@@ -74,7 +74,7 @@ class HashingJob(UnwindowedJob):
 
     def accept(self, item: Any, receipt: Callable[[], None] | None = None) -> None:
         with self._lock:
-            self._crew.raise_failure()
+            self.crew.raise_failure()
             batch = self._intake.check(item)
             if count := len(batch.X):
                 if self.starting_model is None:
@@ -84,7 +84,7 @@ class HashingJob(UnwindowedJob):
                 if self._outputs.wanted("scores"):
                     scores = vars(scored(model, batch.X))
                     labelled = ScoredBatch(**scores, times=batch.times, ids=batch.ids, partition=batch.partition)
-                    self._crew.run(self._outputs.send, "scores", labelled)
+                    self.crew.run(self._outputs.send, "scores", labelled)
                 if isinstance(batch.X, HeldRows):
                     batch.X.drop()
                 self.counts.rows += count
@@ -108,12 +108,12 @@ class HashingJob(UnwindowedJob):
         self._intake.settle(state["model"].n_features)
 
     def flush(self) -> None:
-        self._crew.raise_failure()
+        self.crew.raise_failure()
 
     def _start(self, width: int) -> Model:
         unnumbered = self._plan.model(width, self._intake.names)
         self._intake.settle(width)
-        model = self.starting_model = self._crew.run(self._versions.number, unnumbered)
+        model = self.starting_model = self.crew.run(self._versions.number, unnumbered)
         self.counts.models += 1
-        self._crew.run(self._outputs.send, "models", model)
+        self.crew.run(self._outputs.send, "models", model)
         return model

@@ -80,7 +80,7 @@ class LiveJob:
         self.counts = Counts()
         self._rebaseline = rebaseline
         self._plan = plan
-        self._crew = crew
+        self.crew = crew
         self._router = router
         self._versions = versions
         self._outputs = outputs
@@ -103,7 +103,7 @@ class LiveJob:
     def accept(self, item: Any, receipt: Callable[[], None] | None = None) -> None:
         """Take one batch. `receipt` is called once its scores and all its windows' models have gone out."""
         with self._lock:
-            self._crew.raise_failure()
+            self.crew.raise_failure()
             batch = self._intake.check(item)
             # Folding reads every value, so it serves as the check too.
             folded = None if (held := isinstance(batch.X, HeldRows)) else self._fold_whole(batch)
@@ -138,7 +138,7 @@ class LiveJob:
         if not self._intake.settled:
             return AFTER_ALL
         panes, window = self._learner.panes, self._plan.window
-        fitting = int(_AHEAD_SHARE * self._crew.workers.room.bytes_each / self._learner.pane_bytes)
+        fitting = int(_AHEAD_SHARE * self.crew.workers.room.bytes_each / self._learner.pane_bytes)
         due = (window.size + window.out_of_order) // window.pane + 2
         return panes.next_end if len(panes) > due + min(fitting, _MOST_PANES_AHEAD) else AFTER_ALL
 
@@ -164,6 +164,30 @@ class LiveJob:
         with self._lock:
             return self._scores.scorer.afterwards(action) if self._intake.settled else done(action())
 
+    def after_models(self, action: Callable[[], Any]) -> Future[Any]:
+        """Call `action` when the models that have been asked for have gone out."""
+        with self._lock:
+            return self._learner.lane.submit(action) if self._intake.settled else done(action())
+
+    @property
+    def watermark(self) -> int:
+        return self._watermark.value
+
+    def advance_to(self, watermark: int) -> None:
+        with self._lock, self._working():
+            if watermark > self._watermark.value:
+                self._watermark.value = watermark
+                self._advance(watermark + 1)
+
+    @property
+    def row_bytes(self) -> int:
+        """At most."""
+        return 8 * (self._intake.width or 0)
+
+    @property
+    def pane_bytes(self) -> int:
+        return self._learner.pane_bytes if self._intake.settled else 0
+
     def saved(self) -> State | None:
         with self._lock, self._working():
             if not self._intake.settled:
@@ -173,7 +197,7 @@ class LiveJob:
             return {
                 "width": self._intake.width,
                 "names": self._intake.names,
-                "counts": self._learner.lane.submit(lambda: counts | {"models": self.counts.models}),
+                "counts": self.after_models(lambda: counts | {"models": self.counts.models}),
                 "reached": self._reached,
                 "watermark": self._watermark.saved(),
                 "learner": self._learner.saved(),
@@ -185,7 +209,7 @@ class LiveJob:
     def restore(self, state: State) -> None:
         self.expect(state["width"], state["names"])
         self.counts, self._reached = Counts(**state["counts"]), state["reached"]
-        self._watermark.restore(state["watermark"])
+        self._watermark.restore(state["watermark"], time.monotonic())
         self._learner.restore(state["learner"], self._versions.adopt)
         self._scores.starting = state["starting"] and done(state["starting"])
         self._lagger.restore(state["lags"])
@@ -198,7 +222,7 @@ class LiveJob:
 
     def tick(self) -> None:
         """Do what time alone brings about: send waiting rows to be scored, and pass over idle partitions."""
-        if self._intake.settled and self._crew.failure is None and self._lock.acquire(blocking=False):
+        if self._intake.settled and self.crew.failure is None and self._lock.acquire(blocking=False):
             try:
                 with self._working() as now:
                     until = self._reached if self._plan.window.by_count else self._watermark.advance(now) + 1
@@ -235,28 +259,28 @@ class LiveJob:
     @contextmanager
     def _working(self) -> Iterator[float]:
         """Yields the time on a clock that stops while the job works, so that backpressure makes nobody idle."""
-        self._crew.raise_failure()
+        self.crew.raise_failure()
         began = time.monotonic()
         try:
             yield began - self._busy_seconds if self._heard_at is None else self._heard_at
         except BaseException as error:
-            self._crew.fail(error)
+            self.crew.fail(error)
             raise
         finally:
             self._busy_seconds += time.monotonic() - began
 
     def _start(self, width: int) -> None:
         names, groups = self._intake.names, self._router.groups
-        self._learner = Learner(self._plan, width, names, self._crew, groups, self._publish)
+        self._learner = Learner(self._plan, width, names, self.crew, groups, self._publish)
         self._scores = LiveScores(
             self._plan,
             width,
-            self._crew,
+            self.crew,
             self._learner,
             self._versions,
             lambda s: self._outputs.send("scores", s),
         )
-        self._feeder = Feeder(self._crew.workers, self._learner, self._scores, self._plan.window.pane)
+        self._feeder = Feeder(self.crew.workers, self._learner, self._scores, self._plan.window.pane)
         self._lagger = Lagger(self._plan.spec.lags, width)
         if self._plan.watch is not None:
             requests = RebaselineRequests(self._versions, self._plan.init, self._rebaseline)
@@ -384,7 +408,7 @@ class LiveJob:
     ) -> None:
         if folded is None and doubted is None and self._plan.spec.solver == "sketch":
             folded = self._fold(rows, ticks)
-        dealt = self._router.deal(piece.partition if len(self._crew.workers.hosts) > 1 else 0, piece.keys)
+        dealt = self._router.deal(piece.partition if len(self.crew.workers.hosts) > 1 else 0, piece.keys)
         if folded is not None and (tasks := folded.send_folded(int(np.min(dealt)), _FOLDED_BYTES_SENT)):
             self._feeder.in_flight.add(tasks)
         if folded is None or labels is not None:

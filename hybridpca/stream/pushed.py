@@ -6,16 +6,20 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from hybridpca.cluster.routing import make_router
 from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.stream import loops
 from hybridpca.stream.hashing_job import HashingJob
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.live import LiveJob
+from hybridpca.stream.live import LiveJob, Outputs
 from hybridpca.stream.node_outputs import NodeOutputs
 from hybridpca.stream.plan import HashingPlan, Plan
+from hybridpca.stream.retaining import RetainingJob
+from hybridpca.stream.versions import Versions
+
+_Job: TypeAlias = LiveJob | RetainingJob | HashingJob
 
 _TICK_SECONDS = 0.02
 # In this process no rows wait to be scored, and a tick only looks for idle partitions.
@@ -33,23 +37,26 @@ class Work(NamedTuple):
 class Pushed:
     def __init__(self, node: Any, work: Work, partitions: int | None, crew: Crew, intake: ThreadPoolExecutor) -> None:
         self.rebaseline = threading.Event()
-        self._crew = crew
+        self._stopped = threading.Event()
         self._intake = intake
-        self._outputs = NodeOutputs(node, crew.fail)
-        self.job: LiveJob | HashingJob
+        self._outputs = NodeOutputs(node, lambda error: self.job.crew.fail(error))
+        self.job: _Job
         if isinstance(work.plan, HashingPlan):
             self.job = HashingJob(work.plan, partitions, crew, node.versions, self._outputs)
         else:
-            router = make_router(work.routing, partitions or 1, crew.workers.hosts)
-            self.job = LiveJob(work.plan, partitions, crew, router, node.versions, self._outputs, self.rebaseline)
+            make = partial(_live_job, work, work.plan, partitions, node.versions, self.rebaseline)
+            if work.cluster.client is None and work.cluster.scheduler is None:
+                self.job = make(crew, self._outputs)
+            else:
+                parts = node.versions, self._outputs, self._stopped
+                self.job = RetainingJob(crew, lambda: Crew(work.cluster.open()), make, *parts)
         self._flushed = False
         self._unheard: deque[Exception] = deque(maxlen=1)
         self._queues = loops.Queues(self._unheard.append)
         self._queues.watch(loops.ancestors(node))
         if self._queues:
             loops.check_before_emitting(node, partial(_raise_unheard, self._unheard))
-        self._stopped = threading.Event()
-        threading.Thread(target=_keep_ticking, args=(self.job, crew, self._stopped), daemon=True).start()
+        threading.Thread(target=_keep_ticking, args=(self.job, self._stopped), daemon=True).start()
         weakref.finalize(node, self._stopped.set)
 
     def flush(self) -> None:
@@ -60,7 +67,7 @@ class Pushed:
                 self._intake.submit(int).result()
                 self.job.flush()
                 self._outputs.queues.drain()
-                self._crew.raise_failure()
+                self.job.crew.raise_failure()
                 self._flushed = True
             finally:
                 self.stop()
@@ -68,7 +75,20 @@ class Pushed:
 
     def stop(self) -> None:
         self._stopped.set()
-        self._crew.close()
+        self.job.crew.close()
+
+
+def _live_job(
+    work: Work,
+    plan: Plan,
+    partitions: int | None,
+    versions: Versions,
+    asked: threading.Event,
+    crew: Crew,
+    outputs: Outputs,
+) -> LiveJob:
+    router = make_router(work.routing, partitions or 1, crew.workers.hosts)
+    return LiveJob(plan, partitions, crew, router, versions, outputs, asked)
 
 
 def _raise_unheard(errors: deque[Exception]) -> None:
@@ -78,10 +98,10 @@ def _raise_unheard(errors: deque[Exception]) -> None:
         raise error
 
 
-def _keep_ticking(job: LiveJob | HashingJob, crew: Crew, stopped: threading.Event) -> None:
-    while not stopped.wait(_IDLE_TICK_SECONDS if crew.workers.inline else _TICK_SECONDS):
+def _keep_ticking(job: _Job, stopped: threading.Event) -> None:
+    while not stopped.wait(_IDLE_TICK_SECONDS if job.crew.workers.inline else _TICK_SECONDS):
         # The job keeps its failure for the next `emit` or `flush`.
         with suppress(Exception):
             job.poll_requests()
             job.tick()
-    crew.close()
+    job.crew.close()

@@ -26,6 +26,8 @@ class Versions:
         # The versions that were stored after this job's last one, by their windows; and how far it has looked.
         self._later: dict[object, int] = {}
         self._looked = 0
+        # If asked for: the last models by their windows, for a job that may make them again.
+        self.recent: dict[object, Model] | None = None
 
     def resume(self, after: int, require_turn: Callable[[], None]) -> None:
         """From now on, a model of the same rows as a stored version above `after` is that version."""
@@ -33,12 +35,21 @@ class Versions:
         self._last = self._looked = after if self.store is None else min(after, self.store.latest())
 
     def publish(self, model: Model) -> Model:
+        if self.recent and (before := self.recent.get(_window_of(model))) and _same_rows(before, model):
+            return before
         if self.store is None:
             numbered = replace(model, version=self._last + 1)
         else:
             numbered = self.store.publish(model, partial(self._stored, self.store, model))
         self._last = numbered.version
+        if self.recent is not None:
+            self.recent[_window_of(model)] = numbered
         return numbered
+
+    def forget_before(self, version: int) -> None:
+        for window, model in list((self.recent or {}).items()):
+            if self.recent and model.version < version:
+                del self.recent[window]
 
     def number(self, model: Model) -> Model:
         """A job's only model, which may be its starting model."""

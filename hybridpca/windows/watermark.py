@@ -44,12 +44,12 @@ class Watermark:
         return max((state.watermark for state in self._partitions.values()), default=BEFORE_ALL)
 
     def saved(self) -> dict[str, Any]:
-        return {"value": self.value, "partitions": [(p, state.watermark) for p, state in self._partitions.items()]}
+        return {"value": self.value, "partitions": [(p, s.watermark, s.caught_up) for p, s in self._partitions.items()]}
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        """No partition is idle until it has been heard to be caught up, and has stayed silent."""
+    def restore(self, saved: dict[str, Any], now: float) -> None:
+        """Silence counts anew."""
         self.value = saved["value"]
-        self._partitions = {p: _Partition(0, watermark, caught_up=False) for p, watermark in saved["partitions"]}
+        self._partitions = {partition: _Partition(now, *state) for partition, *state in saved["partitions"]}
 
     def advance(self, now: float) -> int:
         states = self._partitions.values()

@@ -2,6 +2,7 @@ import os
 import signal
 import time
 
+import numpy as np
 import psutil
 import pytest
 import streamz
@@ -13,7 +14,10 @@ from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core import blas_threads
 from hybridpca.core.summarise import summarise
 from hybridpca.core.tiling import Tiling
-from tests.support import assert_is_pca_of, correlated, pipeline, process_cluster
+from hybridpca.store.snapshots import Store
+from hybridpca.stream import retaining
+from tests.servers import eventually
+from tests.support import assert_is_pca_of, assert_level, correlated, pipeline, process_cluster, seconds
 
 
 def listening():
@@ -67,16 +71,57 @@ def test_the_schedulers_task_count_levels_off(clients):
     assert max(counts) < 100
 
 
+def test_case_21_tasks_and_memory_level_off_over_10000_micro_batches(two_processes):
+    client, X, samples = two_processes, correlated(50, 60), []
+    source, node, _ = pipeline(2, Window("30000rows", "10000rows"), client, decay=0.5)
+    node.scores.sink(len)
+    processes = [psutil.Process(pid) for pid in (os.getpid(), *client.run(os.getpid).values())]
+    for number in range(10_000):
+        source.emit(Batch(X))
+        if number % 20 == 0:
+            samples.append([len(client.cluster.scheduler.tasks), *(p.memory_info().rss >> 20 for p in processes)])
+    node.flush()
+    # The rows come to 240 MB.
+    for series in zip(*samples, strict=True):
+        assert_level(series, slack=25)
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_a_dead_worker_is_an_error_and_not_a_hang():
+def test_pushed_batches_outlive_workers_that_die_join_and_leave(monkeypatch, tmp_path):
+    monkeypatch.setattr(retaining, "_KEPT_BYTES", (20_000, 20_000))
+    X, times = correlated(2000, 4), seconds(range(2000))
     with process_cluster(2) as client:
+        # The second partition never sends, so only the clock closes windows.
+        source, node, models = pipeline(2, Window("300s", "100s", idle_after="300ms"), client, partitions=2)
+        node.sink_to_snapshots(tmp_path)
+        scores, late = node.scores.sink_to_list(), node.late.sink_to_list()
+
+        def kill():
+            os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
+
+        changes = {100: kill, 900: kill, 1200: lambda: client.cluster.scale(3), 1600: lambda: client.cluster.scale(1)}
+        for start in range(0, 2000, 50):
+            source.emit(Batch(X[start : start + 50], times[start : start + 50], ids=range(start, start + 50)))
+            if start == 800:
+                eventually(lambda: len(models) == 8)
+                source.emit(Batch(X[:1], times[:1], ids=[-1]))
+            if start in changes:
+                changes[start]()
+                time.sleep(3)
+        kill()
+        node.flush()
+    assert [model.version for model in models] == list(range(1, 23)) == Store(tmp_path).versions()
+    for model in models:
+        assert_is_pca_of(model, X[(model.window_start <= times) & (times < model.window_end)])
+    assert np.concatenate([batch.ids for batch in scores]).tolist() == [*range(850), -1, *range(850, 2000)]
+    assert (node.counts.rows, node.counts.late, len(late)) == (2001, 1, 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_cluster_that_has_gone_is_an_error_and_not_a_hang():
+    with process_cluster(1) as client:
         source, node, _ = pipeline(2, Window("1000rows", "100rows"), client)
-        for _ in range(4):
-            source.emit(Batch(correlated(50, 4)))
-        os.kill(next(iter(client.run(os.getpid).values())), signal.SIGKILL)
-        time.sleep(0.5)
-        with pytest.raises(HybridPCAError, match="Check the workers' logs"):
-            for _ in range(4):
-                source.emit(Batch(correlated(50, 4)))
-            node.flush()
-        node.close()
+        source.emit(Batch(correlated(150, 4)))
+    with pytest.raises(HybridPCAError, match="has closed"):
+        source.emit(Batch(correlated(150, 4)))
+        node.flush()
