@@ -85,8 +85,13 @@ def _run_windows(settings: RunSettings, plan: Plan, command: "_Command") -> None
 
     with stopped_by_signals(threading.Event()) as stop, command.summarised():
         recovery, source = common.recovery_of(settings, common.writable_store(settings), stop), command.source
-        files = tuple((file.path, file.version) for file in source.files)
-        own = {"files": files, "features": source.columns.selection.features, "out": settings.out is not None}
+        files = tuple((shown(file.path), file.version) for file in source.files)
+        own = {
+            "input": "files",
+            "files": files,
+            "features": source.columns.selection.features,
+            "out": settings.out is not None,
+        }
         recovery.claim(
             plan, common.choices_of(settings, None).settings | own | {"init": shown(settings.init or "")}, dict
         )

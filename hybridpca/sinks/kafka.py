@@ -13,6 +13,7 @@ import pyarrow as pa
 from hybridpca.errors import BrokerOutageError, SettingError
 from hybridpca.sinks.tables import json_objects
 from hybridpca.sources.feeds import Positions
+from hybridpca.sources.ids import id_values
 from hybridpca.sources.kafka_topic import ANSWER_SECONDS, Brokers, Topic
 
 # The positions must fit the 4,096 bytes that a broker keeps beside an offset.
@@ -45,7 +46,7 @@ class _Sender:
 
     def send(self, table: pa.Table) -> None:
         names = table.column_names
-        keys = table[self._key].cast(pa.string()).to_pylist() if self._key in names else repeat(None)
+        keys = id_values(table[self._key]).tolist() if self._key in names else repeat(None)
         # Rows without a key keep the order that they had in their partition.
         sources = table["kafka_partition"].to_numpy() if "kafka_partition" in names else np.zeros(len(table), int)
         produce, name = self.producer.produce, self._topic.name

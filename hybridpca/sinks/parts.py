@@ -15,7 +15,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from hybridpca.errors import CheckpointError, SettingError
-from hybridpca.sinks.tables import TableWriter
+from hybridpca.sinks.tables import TableWriter, readable
 from hybridpca.sources.feeds import Positions
 from hybridpca.store.folder import Folder, reaching
 from hybridpca.store.ledger import Ledger
@@ -32,7 +32,7 @@ class PartsOutlet:
         self._job = job
         self._ledger = Ledger(folder, _LEDGER)
         self._open: tuple[IO[bytes], TableWriter] | None = None
-        with reaching(folder.label, SettingError):
+        with reaching(folder.url, SettingError):
             if folder.is_file():
                 raise SettingError(
                     f"{folder.label} is a file, but the output of an endless job is a folder. Choose another name."
@@ -44,7 +44,7 @@ class PartsOutlet:
         if self._open is None:
             file = tempfile.TemporaryFile()  # noqa: SIM115  # it lives until the part is stored
             self._open = file, TableWriter(file, self._suffix)
-        self._open[1].write(table)
+        self._open[1].write(pa.table(list(map(readable, table.columns)), table.column_names))
 
     def commit(self, positions: Positions, at_checkpoint: bool) -> Callable[[], None] | None:
         if not at_checkpoint or self._open is None:
@@ -61,7 +61,7 @@ class PartsOutlet:
 
     def _store(self, file: IO[bytes], positions: Positions) -> None:
         record = {"job": self._job, "positions": list(positions.items()), "staged": uuid.uuid4().hex}
-        with file, reaching(self._folder.label, SettingError):
+        with file, reaching(self._folder.url, SettingError):
             self._folder.upload(f"{_STAGED}/{record['staged']}", file)
             self._publish(self._ledger.append(json.dumps(record).encode()), record)
 

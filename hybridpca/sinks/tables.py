@@ -53,12 +53,21 @@ class TableWriter:
         )
 
 
+def readable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Bytes as text, with escapes for those that are not UTF-8."""
+    try:
+        return column.cast(pa.string()) if pa.types.is_binary(column.type) else column
+    except pa.ArrowInvalid:
+        values = [None if value is None else value.decode(errors="backslashreplace") for value in column.to_pylist()]
+        return pa.chunked_array([values], pa.string())
+
+
 def json_objects(table: pa.Table) -> list[bytes]:
     """One for each row. Columns that are null throughout are left out, and times are in UTC."""
     names = [
         name for name, column in zip(table.column_names, table.columns, strict=True) if column.null_count < len(table)
     ]
-    columns = [_plain(table[name]) for name in names]
+    columns = [_plain(readable(table[name])) for name in names]
     return [orjson.dumps(dict(zip(names, row, strict=False)), default=str) for row in zip(*columns, strict=True)]
 
 

@@ -32,15 +32,15 @@ class Arrivals:
     def __init__(self, folder: Folder, job: str) -> None:
         self.known: list[Arrival] = []
         self.end = 0
-        self._label = folder.label
+        self._folder = folder
         self._job = job
         self._ledger = Ledger(folder, "checkpoints/files")
         self._since_whole = _RECORDS_BETWEEN_WHOLE_LISTS
-        with reaching(self._label, CheckpointError):
+        with reaching(self._folder.url, CheckpointError):
             self._ledger.take_over()
             for number in reversed(self._ledger.numbers()):
                 if data := self._ledger.read(number):
-                    record = unpack(data, f"The list of files {number} in {self._label}", no_part)
+                    record = unpack(data, f"The list of files {number} in {folder.label}", no_part)
                     if record["job"] != job:
                         break
                     self.known[:0] = (Arrival(*arrival) for arrival in record["files"])
@@ -51,7 +51,7 @@ class Arrivals:
     def add(self, found: list[Arrival]) -> None:
         whole, end = self._since_whole >= _RECORDS_BETWEEN_WHOLE_LISTS, found[-1].end
         record = {"job": self._job, "whole": whole, "end": end, "files": self.known + found if whole else found}
-        with reaching(self._label, CheckpointError):
+        with reaching(self._folder.url, CheckpointError):
             last = self._ledger.append(pack(record, "none", no_part))
             for number in self._ledger.numbers() if whole else ():
                 if number < last:
@@ -60,4 +60,6 @@ class Arrivals:
 
     def forget(self, gone: Iterable[Arrival]) -> None:
         places = {(arrival.place, arrival.path) for arrival in gone}
-        self.known = [arrival for arrival in self.known if (arrival.place, arrival.path) not in places]
+        if places:
+            self.known = [arrival for arrival in self.known if (arrival.place, arrival.path) not in places]
+            self._since_whole = _RECORDS_BETWEEN_WHOLE_LISTS

@@ -18,6 +18,8 @@ from hybridpca.store.state import State
 # For each partition, the place from which nothing has been taken yet.
 Positions: TypeAlias = Mapping[int, int]
 
+_LABEL_BYTES = 64
+
 
 class Chunk(NamedTuple):
     """All that a partition has before the place `end`, since the chunk before."""
@@ -32,7 +34,9 @@ class Chunk(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return int(len(self.rows) * self.rows.shape[1] * self.rows.dtype.itemsize)
+        """About what it holds, here and on its worker."""
+        refused = self.refused.nbytes if self.refused else 0
+        return int(len(self.rows) * (self.rows.shape[1] * self.rows.dtype.itemsize + _LABEL_BYTES) + refused)
 
     def split(self, count: int) -> tuple["Chunk", "Chunk"]:
         """Its first `count` rows, and the others, of which there must be some."""
@@ -69,10 +73,12 @@ class Partition:
     def take(self, count: int) -> Chunk:
         """At most `count` rows of the first chunk."""
         chunk = self.chunks.popleft()
+        self.nbytes -= chunk.nbytes
         if count < len(chunk.rows):
             chunk, rest = chunk.split(count)
             self.chunks.appendleft(rest)
-        self.position, self.nbytes = chunk.end, self.nbytes - chunk.nbytes
+            self.nbytes += rest.nbytes
+        self.position = chunk.end
         return chunk
 
 

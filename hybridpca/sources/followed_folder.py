@@ -1,5 +1,6 @@
 """A folder or prefix as a source, whose files are taken as they arrive. It is one partition."""
 
+import logging
 import threading
 import time
 from collections import deque
@@ -19,13 +20,15 @@ from hybridpca.sources.arrivals import Arrival, Arrivals
 from hybridpca.sources.columns import Choices, Columns, Header, choose_columns, match_columns
 from hybridpca.sources.feeds import Chunk, Partition, Positions, Reading
 from hybridpca.sources.files import files_at, open_table, splits_of
-from hybridpca.sources.ids import PLACE, Ids
+from hybridpca.sources.ids import PLACE, Ids, id_values
 from hybridpca.sources.reading import read_ahead, ticks_of
 from hybridpca.sources.shelves import Shelves
 from hybridpca.sources.splits import Block, File, Selection, Split
 from hybridpca.store.folder import StorageOptions, filesystem, shown
 from hybridpca.store.state import State
 from hybridpca.windows.watermark import AFTER_ALL
+
+log = logging.getLogger(__name__)
 
 _LIST_SECONDS = 1
 # A long listing is repeated more seldom.
@@ -44,11 +47,11 @@ class FolderLog:
 
     @property
     def settings(self) -> State:
-        return {"input": self.root} | self.choices.settings
+        return {"input": f"the folder {self.root}"} | self.choices.settings
 
     @property
     def root(self) -> str:
-        return filesystem(self.url, self.storage_options)[1].rstrip("/")
+        return shown(filesystem(self.url, self.storage_options)[1]).rstrip("/")
 
     @property
     def name(self) -> str:
@@ -60,13 +63,17 @@ class FolderLog:
 
     def files(self) -> dict[str, File]:
         own = tuple(filesystem(url, self.storage_options)[1].rstrip("/") + "/" for url in self.own)
-        return {file.path: file for file in files_at(self.url, self.storage_options) if not file.path.startswith(own)}
+        return {
+            shown(file.path): file for file in files_at(self.url, self.storage_options) if not file.path.startswith(own)
+        }
 
     def begin(self) -> State:
         return {}
 
     def layout(self, start: State, stop: threading.Event | None) -> State | None:
         before: dict[str, File] = {}
+        if not self.files():
+            log.warning("No file is in %s yet.", self.label)
         while True:
             files = self.files()
             for file in _settled(files, before) if stop else files.values():
@@ -119,7 +126,7 @@ class _SplitReader:
         rows, labels = request.read()
         numbers, named = np.arange(len(rows)), {}
         if selection.id:
-            named = {selection.id: labels.column(labels.num_columns - 1).cast(pa.string()).to_numpy()}
+            named = {selection.id: id_values(labels.columns[-1])}
         origin = {"source_file": request.file, "source_row": request.first_row + numbers}
         ids = Ids({PLACE: request.place + numbers} | named | origin)
         times = ticks_of(labels).view("datetime64[us]") if selection.time else None
@@ -130,16 +137,16 @@ class _SplitReader:
 class FolderFeed:
     grown = interleaved = False
 
-    def __init__(self, log: FolderLog, reading: Reading) -> None:
+    def __init__(self, source: FolderLog, reading: Reading) -> None:
         position, workers, arrivals = reading.positions.get(0, 0), reading.workers, Arrivals(reading.store, reading.job)
         self.partitions = {0: Partition(position)}
-        self._log = log
+        self._source = source
         self._arrivals = arrivals
         self._first = Header(**reading.layout["first"])
         self._columns = Columns.restored(reading.layout["columns"])
         self._workers = workers
         self._router = make_router("rescale", 1, workers.hosts)
-        self._files = log.files()
+        self._files = source.files()
         # The positions of the last two checkpoints. Files before both may go.
         self._acknowledged = deque([0, position], maxlen=2)
         # From the thread that lists: groups of files to read, and until when its word holds that there are no more.
@@ -196,7 +203,7 @@ class FolderFeed:
             position = arrival.end if arrival.place <= position else position
         if position != self._arrivals.end:
             raise CheckpointError(
-                f"The job needs files of {self._log.label} again that are gone. "
+                f"The job needs files of {self._source.label} again that are gone. "
                 "Start a new job with --no-resume (resume=False)."
             )
 
@@ -211,7 +218,7 @@ class FolderFeed:
             self._requests.append(self._requests_of(arrival, self.partitions[0].position))
 
     def _requests_of(self, arrival: Arrival, position: int) -> Iterator[_Request]:
-        selection, name = self._columns.selection, arrival.path.removeprefix(self._log.root + "/")
+        selection, name = self._columns.selection, arrival.path.removeprefix(self._source.root + "/")
         if arrival.refusal:
             yield _Request(None, selection, name, 0, arrival.place, refusal=arrival.refusal)
             return
@@ -224,7 +231,7 @@ class FolderFeed:
             place += rows
 
     def _splits(self, file: File) -> Iterator[Split]:
-        table = open_table(file, self._log.choices)
+        table = open_table(file, self._source.choices)
         return splits_of(table, match_columns(Header.of(table), self._first, self._columns))
 
     def _changed(self, arrival: Arrival) -> InputError:
@@ -238,7 +245,7 @@ class FolderFeed:
         try:
             while not self._closed.wait(pause):
                 began, before = time.monotonic(), self._files
-                self._files = self._log.files()
+                self._files = self._source.files()
                 pause = max(_LIST_SECONDS, int((time.monotonic() - began) / _LISTING_SHARE))
                 self._take_new(_settled(self._files, before), pause)
         except Exception as error:
@@ -246,7 +253,8 @@ class FolderFeed:
 
     def _take_new(self, settled: list[File], pause: float) -> None:
         files, arrivals = self._files, self._arrivals
-        for arrival in arrivals.known:
+        # A name may be used again once its file has gone.
+        for arrival in {arrival.path: arrival for arrival in arrivals.known}.values():
             if not arrival.refusal and arrival.path in files and files[arrival.path].version != arrival.version:
                 raise self._changed(arrival)
         # A refused file that has changed is tried again.
@@ -257,7 +265,7 @@ class FolderFeed:
         )
         found: list[Arrival] = []
         for file in settled:
-            if (file.path, file.version) not in known and not self._closed.is_set():
+            if (shown(file.path), file.version) not in known and not self._closed.is_set():
                 self._quiet_until = None
                 found.append(self._surveyed(file, found[-1].end if found else arrivals.end))
         if found and not self._closed.is_set():
@@ -268,14 +276,15 @@ class FolderFeed:
 
     def _surveyed(self, file: File, place: int) -> Arrival:
         """The whole file is read once beforehand, so that it is taken whole or not at all, and none of it is late."""
-        timed, router = self._columns.selection.time is not None, make_router("rescale", 1, self._workers.hosts)
+        selection, splits = self._columns.selection, []
         try:
-            splits = tuple(
-                (block.n_rows, int(ticks_of(block.labels).min()) if timed and block.n_rows else AFTER_ALL)
-                for block in read_ahead(self._splits(file), self._workers, router)
-            )
+            for block in read_ahead(self._splits(file), self._workers, make_router("rescale", 1, self._workers.hosts)):
+                timed = selection.time is not None and block.n_rows
+                splits.append((block.n_rows, int(ticks_of(block.labels).min()) if timed else AFTER_ALL))
+                if selection.id:
+                    id_values(block.labels.columns[-1])
         except InputError as error:
             if error.passing:
                 raise
-            return Arrival(file.path, file.version, place, (), str(error))
-        return Arrival(file.path, file.version, place, splits)
+            return Arrival(shown(file.path), file.version, place, (), str(error))
+        return Arrival(shown(file.path), file.version, place, tuple(splits))

@@ -17,7 +17,7 @@ PLACE = "_place"
 class Ids:
     """Users get these as a structured array, which is too slow to make for every row."""
 
-    # Whole numbers or text: an array, or one value for all the rows.
+    # Whole numbers, text or bytes: an array, or one value for all the rows.
     columns: dict[str, Any]
 
     @classmethod
@@ -45,14 +45,26 @@ class Ids:
         return ids
 
     def arrow_columns(self) -> dict[str, pa.Array]:
-        """All but the places."""
+        """All but the places. Text becomes bytes too, since a column may have both."""
         columns = {}
         for name, values in self.columns.items():
-            kind = pa.string() if _kind(values) is object else pa.int64()
+            kind = pa.binary() if _kind(values) is object else pa.int64()
             many = isinstance(values, np.ndarray)
             columns[name] = pa.array(values, kind) if many else pa.repeat(pa.scalar(values, kind), len(self.places))
         del columns[PLACE]
         return columns
+
+
+def id_values(column: pa.ChunkedArray) -> Array:
+    """Bytes stay bytes, and all else becomes text."""
+    kind = getattr(column.type, "storage_type", column.type)
+    binary = pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
+    try:
+        return np.asarray(column.cast(kind).cast(pa.binary() if binary else pa.string()).to_numpy())
+    except pa.ArrowNotImplementedError:
+        raise InputError(
+            f"The ids have type {column.type}, but must be numbers, text or bytes. Convert them."
+        ) from None
 
 
 def _kind(values: Any) -> type:

@@ -20,7 +20,7 @@ from hybridpca.sources.columns import Choices, Columns
 from hybridpca.sources.feeds import Chunk, Partition, Positions, Reading
 from hybridpca.sources.kafka_reader import Fetcher, KafkaReader, Range
 from hybridpca.sources.kafka_topic import Brokers, Topic
-from hybridpca.sources.message_kinds import layout_of
+from hybridpca.sources.message_kinds import count_rows, layout_of
 from hybridpca.sources.messages import FORMATS, ROW_BITS, MessageLayout
 from hybridpca.sources.shelves import Shelves
 from hybridpca.store.snapshots import Moment, utc
@@ -29,6 +29,7 @@ from hybridpca.store.state import State
 log = logging.getLogger(__name__)
 
 _SAMPLED_MESSAGES, _SAMPLED_BYTES = 100, 4 << 20
+_LEAST_SAMPLED_ROWS = 10
 _SURVEY_SECONDS, _STALE_SECONDS = 0.25, 2
 _ENDLESS = sys.maxsize >> ROW_BITS
 
@@ -51,7 +52,11 @@ class KafkaLog:
 
     @property
     def settings(self) -> State:
-        return {"input": self.topic.name, "format": self.format} | self.choices.settings
+        return {
+            "input": f"the topic {self.topic.name}",
+            "format": self.format,
+            "start": self._where(),
+        } | self.choices.settings
 
     @property
     def name(self) -> str:
@@ -84,7 +89,9 @@ class KafkaLog:
                     len(values) > 2 and sum(map(len, values)) > _SAMPLED_BYTES
                 )
                 drained = all(places[partition] >> ROW_BITS >= end for partition, end in ends.items())
-                if (enough or drained) and (found := layout_of(values, self.label, self.choices, self.format)):
+                # A stray first message must not decide for all the others.
+                clear = enough or (drained and (stop is None or count_rows(values) >= _LEAST_SAMPLED_ROWS))
+                if clear and (found := layout_of(values, self.label, self.choices, self.format)):
                     return {"format": found.format, "length": found.length, "columns": found.columns.saved()}
                 if enough or (values and drained and stop is None):
                     raise InputError(

@@ -40,8 +40,7 @@ _CONSUMER = {
 }
 _DEAD_LETTER = pa.schema(
     dict.fromkeys((PLACE, "kafka_partition", "kafka_offset"), pa.int64())
-    | dict.fromkeys(("kafka_key", "reason", "value_base64"), pa.string())
-    | {"bytes": pa.int64()}
+    | {"kafka_key": pa.binary(), "reason": pa.string(), "value_base64": pa.string(), "bytes": pa.int64()}
 )
 
 
@@ -170,7 +169,7 @@ class KafkaReader:
             {PLACE: offsets[source] << ROW_BITS | within}
             | ({selection.id: labels} if selection.id else {})
             | {"kafka_partition": partition, "kafka_offset": offsets[source], "kafka_row": within}
-            | {"kafka_key": np.array(list(map(_text, keys)), object)[source] if any(keys) else None}
+            | {"kafka_key": np.array(keys, object)[source] if any(keys) else None}
         )
         refused = [_dead_letter(partition, int(offsets[at]), keys[at], values[at], why) for at, why in reasons.items()]
         letters = pa.Table.from_pylist(refused, _DEAD_LETTER) if refused else None
@@ -179,11 +178,7 @@ class KafkaReader:
         return Chunk(partition, rows[new], times[new], ids[new], end, letters, len(fetched.values) - len(values))
 
 
-def _text(key: bytes | None) -> str | None:
-    return key.decode(errors="backslashreplace") if key else None
-
-
 def _dead_letter(partition: int, offset: int, key: bytes | None, value: bytes, reason: str) -> dict[str, object]:
     kept = base64.b64encode(value[:_KEPT_VALUE_BYTES]).decode()
-    cells = offset << ROW_BITS, partition, offset, _text(key), reason, kept, len(value)
+    cells = offset << ROW_BITS, partition, offset, key, reason, kept, len(value)
     return dict(zip(_DEAD_LETTER.names, cells, strict=True))

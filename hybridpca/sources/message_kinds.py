@@ -37,7 +37,7 @@ def layout_of(values: Sequence[bytes], label: str, choices: Choices, format: str
     if kind.format == "json":
         header = _json_header(label, [record for held in alike for record in held], kind.length)
     elif kind.format == "arrow":
-        ((schema, _),) = Counter(alike).most_common(1)
+        ((schema, _),) = Counter(table.schema for table in alike).most_common(1)
         header = Header(label, tuple(schema.names), True, columns_without_numbers(schema))
     elif choices.time is not None:
         raise SettingError(
@@ -49,10 +49,16 @@ def layout_of(values: Sequence[bytes], label: str, choices: Choices, format: str
     return MessageLayout(kind.format, choose_columns(header, choices), kind.length)
 
 
+def count_rows(values: Sequence[bytes]) -> int:
+    """A message of no clear kind counts as one."""
+    contents = (pair[1] if (pair := _kind(value, None)) else None for value in values)
+    return sum(1 if content is None else len(content) for content in contents)
+
+
 def _kind(value: bytes, format: str | None) -> tuple[_Kind, Any] | None:
     if format in (None, "arrow") and value.startswith(_ARROW_STARTS):
         with suppress(pa.ArrowException, OSError):
-            return _Kind("arrow", 0), arrow_table(value).schema
+            return _Kind("arrow", 0), arrow_table(value)
     if format in (None, "json"):
         with suppress(ValueError):
             held = records(value)

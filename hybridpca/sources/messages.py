@@ -16,6 +16,7 @@ from hybridpca.core.buffers import SizedRecycler
 from hybridpca.core.rows import BLOCK_BYTES, Array, first_gap, slabs
 from hybridpca.errors import InputError
 from hybridpca.sources.columns import Columns
+from hybridpca.sources.ids import id_values
 from hybridpca.sources.splits import Selection, as_times, block_from_table
 
 FORMATS = ("json", "float32", "arrow")
@@ -52,7 +53,7 @@ class Decoded(NamedTuple):
     rows: Array
     counts: Array  # of rows, for each message
     times: Array
-    ids: Array  # as text; empty without an id column
+    ids: Array  # empty without an id column
 
 
 def decode(layout: MessageLayout, values: Sequence[bytes], stamps: Array | None) -> tuple[Decoded, dict[int, str]]:
@@ -112,7 +113,7 @@ def _checked(layout: MessageLayout, values: Sequence[bytes], stamps: Array | Non
         raise InputError(f"Its timestamp is {stamps[0]}, which is not milliseconds since 1970.")
     else:
         times = np.repeat(stamps * 1000, counts).view("datetime64[us]")
-    ids = column(selection.id).cast(pa.string()).to_numpy() if selection.id else np.empty(0, object)
+    ids = id_values(column(selection.id)) if selection.id else np.empty(0, object)
     return Decoded(rows, counts, times, ids)
 
 

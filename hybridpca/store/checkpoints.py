@@ -149,4 +149,4 @@ class Checkpoints:
                     self.folder.remove(f"{_PARTS}/{name}")
 
     def _reaching(self) -> Any:
-        return reaching(self.folder.label, CheckpointError)
+        return reaching(self.folder.url, CheckpointError)

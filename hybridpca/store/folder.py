@@ -63,7 +63,7 @@ class Folder:
         self._fs, root = filesystem(url, options)
         self._root = root.rstrip("/")
         self._local = isinstance(self._fs, LocalFileSystem)
-        self.label = shown(url)
+        self.url, self.label = url, shown(url)
         # With an event here, outages are waited out until it is set.
         self.give_up: threading.Event | None = None
 

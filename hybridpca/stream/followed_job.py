@@ -29,6 +29,7 @@ from hybridpca.stream.output_rows import OutputRows
 from hybridpca.stream.plan import HashingPlan, Plan
 from hybridpca.stream.recovery import Keeper, Recovery, result_of
 from hybridpca.stream.versions import Versions
+from hybridpca.windows.watermark import BEFORE_ALL
 
 Job: TypeAlias = LiveJob | UnwindowedJob
 
@@ -39,6 +40,8 @@ _COMMIT_SECONDS = 0.5
 # Rows are taken for this long at most before the source, the clock and the checkpoints get their turn.
 _TURN_SECONDS = 0.2
 _IDLE_MARGIN_SECONDS = 5
+_FEW_LETTERS = 100
+_MOSTLY_REFUSED = " If the first messages were not typical, begin after them with --no-resume and --start."
 
 
 class Face(Protocol):
@@ -105,7 +108,7 @@ class _Attempt:
         self._columns = columns = Columns.restored(start["layout"]["columns"])
         plan = of.plan and replace(of.plan, init=start["init"])
         self._window = plan.window if isinstance(plan, Plan) else None
-        self._raised_at: Positions | None = None
+        self._repeating = False
         positions = dict(state["positions"]) if state else {}
         reading = Reading(
             start["job"], of.recovery.store.folder, start["source"], start["layout"], positions, workers, of.routing
@@ -176,10 +179,11 @@ class _Attempt:
             self._of.face.send(channel, _for_users(item) if isinstance(item, Batch | ScoredBatch) else item)
 
     def prepare_event(self, event: Event) -> Callable[[], None]:
-        positions = self._raised_at
+        repeated = self._repeating
 
         def send() -> None:
-            self._outbox.add_event(event, positions)
+            if not repeated:
+                self._outbox.add_event(event)
             self.send("events", event)
 
         return send
@@ -194,23 +198,35 @@ class _Attempt:
         return True
 
     def _take(self, chunk: Chunk) -> bool:
-        job, relay = self._job, self._of.face.relay
+        job = self._job
         job.counts.empty += chunk.empty
         if letters := chunk.refused:
             before, job.counts.refused = job.counts.refused, job.counts.refused + len(letters)
             # Ever more seldom.
             if before.bit_length() < job.counts.refused.bit_length():
-                log.warning("Dead letters so far: %d. The last: %s", job.counts.refused, letters["reason"][-1])
+                hint = _MOSTLY_REFUSED * (job.counts.refused > max(job.counts.rows + len(chunk.rows), _FEW_LETTERS))
+                log.warning("Dead letters so far: %d. The last: %s%s", job.counts.refused, letters["reason"][-1], hint)
             job.after_scores(partial(self._outbox.add_refused, chunk.partition, letters))
+        # The events of the rows that a replay goes over again are out already.
+        known = self._outbox.rows_with_events_out(chunk)
+        if 0 < known < len(chunk.rows):
+            job.hear({}, BEFORE_ALL)
+            head, chunk = chunk.split(known)
+            self._give(head, repeated=True)
+            known = 0
         if len(chunk.rows):
             job.hear({}, self._feed.earliest_to_come)
-            self._raised_at = {chunk.partition: chunk.end}
-            batch = Batch(chunk.rows, chunk.times, chunk.partition, chunk.ids, caught_up=False)
-            job.accept(batch) if relay is None else relay(
-                _for_users(replace(batch, X=chunk.rows.take())), self._columns.names
-            )
-            self._raised_at = None
+            self._give(chunk, repeated=known > 0)
         return True
+
+    def _give(self, chunk: Chunk, repeated: bool) -> None:
+        job, relay, self._repeating = self._job, self._of.face.relay, repeated
+        batch = Batch(chunk.rows, chunk.times, chunk.partition, chunk.ids, caught_up=False)
+        if relay is None:
+            job.accept(batch)
+        else:
+            relay(_for_users(replace(batch, X=chunk.rows.take())), self._columns.names)
+        self._repeating = False
 
     def _caught_up(self) -> bool:
         if not self._feed.reached_end:

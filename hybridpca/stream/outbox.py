@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from hybridpca.core.rows import Array
 from hybridpca.sinks.outlets import Destination, Outlet, not_yet_in
-from hybridpca.sources.feeds import Positions
+from hybridpca.sinks.tables import readable
+from hybridpca.sources.feeds import Chunk, Positions
 from hybridpca.sources.ids import PLACE, Ids
 from hybridpca.sources.splits import Selection
 from hybridpca.store.snapshots import Store
@@ -85,7 +86,7 @@ class Outbox:
         if self._alarms is not None and batch.alarm.any():
             bare = replace(batch, components=batch.components[:, :0]).of(batch.alarm)
             labels, (source, origin, *_) = self._labels(batch, batch.alarm), self._labelling
-            places = zip(*(labels[name].to_pylist() for name in origin), strict=True)
+            places = zip(*(readable(labels[name]).to_pylist() for name in origin), strict=True)
             names = ["/".join(map(str, (source, *place))) for place in places]
             self._alarms.write(alarm_table(names, OutputRows(0, alarms=True).table(labels, bare)))
         if outlet := self._outlets.get("rows"):
@@ -95,12 +96,12 @@ class Outbox:
             if self._values >= _GATHERED_VALUES:
                 self._send_gathered()
 
-    def add_event(self, event: Event, positions: Positions | None) -> None:
-        """`positions` are those after the rows that raised the event, if rows did."""
+    def rows_with_events_out(self, chunk: Chunk) -> int:
         outlet = self._outlets.get("events")
-        if outlet and (
-            positions is None or any(place > outlet.done.get(partition, 0) for partition, place in positions.items())
-        ):
+        return int(not_yet_in(outlet, chunk.partition, chunk.ids.places).start) if outlet else 0
+
+    def add_event(self, event: Event) -> None:
+        if "events" in self._outlets:
             self._events.append(event)
 
     def add_refused(self, partition: int, letters: pa.Table) -> None:

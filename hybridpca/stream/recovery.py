@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 from hybridpca.core.model import Model
-from hybridpca.errors import CheckpointError, ClusterError, HybridPCAError, require_choice
+from hybridpca.errors import CheckpointError, ClusterError, FencedError, HybridPCAError, require_choice
 from hybridpca.store.checkpoints import Checkpoints, Record
 from hybridpca.store.outages import patiently
 from hybridpca.store.snapshots import Store
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 # Workers that keep dying, as for lack of memory, would otherwise be given the same work for ever.
 _MOST_LOSSES_IN_A_ROW = 10
 _WATCH_SECONDS = 1
+_AT_START_ONLY = ("init", "start")
 _ANEW = "or start a new job with --no-resume (resume=False)."
 
 
@@ -58,10 +59,14 @@ class Attempts:
                 return attempt()
             except HybridPCAError as error:
                 self.losses += isinstance(error, ClusterError)
+                error.passing |= isinstance(error, FencedError) and self._fenced_by_mistake()
                 error.passing &= self.under_way and self.losses < _MOST_LOSSES_IN_A_ROW
                 raise
 
         return patiently(judged, self.stop)
+
+    def _fenced_by_mistake(self) -> bool:
+        return False
 
 
 class Recovery(Attempts):
@@ -72,6 +77,7 @@ class Recovery(Attempts):
         self.every = seconds_of("checkpoint_every", options.checkpoint_every)
         self.start: State = {}
         self._resume = options.resume
+        self._excused = False
 
     def claim(self, plan: Plan | HashingPlan | None, settings: State, begin: Callable[[], State]) -> None:
         """Take the store over, to go on with the job that it holds, or else with a new one that `begin` starts."""
@@ -109,6 +115,12 @@ class Recovery(Attempts):
 
         self.checkpoints.check()
         return self.checkpoints.resume(restored)
+
+    def _fenced_by_mistake(self) -> bool:
+        """An older job that had stalled can take an output once, before it finds that it has lost the store."""
+        self.checkpoints.check()
+        excused, self._excused = self._excused, True
+        return not excused
 
 
 class Keeper:
@@ -206,8 +218,7 @@ def _may_start_over(start: State, settings: State, init: Model | None, latest: i
 
 
 def _require_same(before: State, now: State, store: str) -> None:
-    # `init` only starts a job.
-    changed = [name for name in now if name in before and name != "init" and before[name] != now[name]]
+    changed = [name for name in now if name in before and name not in _AT_START_ONLY and before[name] != now[name]]
     if "files" in changed:
         old, new = dict(before["files"]), dict(now["files"])
         path = next((path for path in {**old, **new} if old.get(path) != new.get(path)), None)

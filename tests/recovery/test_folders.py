@@ -1,12 +1,14 @@
 """A folder that is followed as its files arrive."""
 
 import os
+import time
 
 import numpy as np
 import pandas as pd
 import pytest
+import streamz
 
-from hybridpca import HybridPCAError
+from hybridpca import HybridPCAError, Window
 from hybridpca.sources import arrivals, csv_file, followed_folder
 from tests.jobs import Job
 from tests.servers import eventually
@@ -130,3 +132,29 @@ def test_arrays_without_times():
     )
     assert [model.window_end for model in models_in("store")] == [500, 1000, 1500]
     assert pd.read_parquet("out.parquet").source_row.tolist() == list(range(1500))
+
+
+def test_a_name_is_used_again_after_its_file_has_gone():
+    FRAME[:500].to_csv("in/batch.csv", index=False)
+    catch_up()
+    os.remove("in/batch.csv")
+    source = streamz.Stream.follow("in", time_column="time", id_column="id", checkpoint_every="0s")
+    node = source.windowed_pca(2, Window("30s", "10s"), standardize=True)
+    node.sink_to_snapshots("store")
+    source.start()
+    time.sleep(1)
+    FRAME[500:].to_csv("in/batch.csv", index=False)
+    eventually(lambda: node.counts.rows == 1500)
+    source.stop()
+    assert "Read 0 rows" in catch_up()
+    ROWS.assert_models(models_in("store"), 30, 10)
+    with pytest.raises(HybridPCAError, match=r"input was 'the folder .*in' and is 'files'"):
+        command("run", "in", *OPTIONS[1:], "--store", "store")
+
+
+def test_ids_of_bytes_are_kept_and_ids_of_lists_refused():
+    FRAME[:500].assign(id=[b"\xff%d" % row for row in range(500)]).to_parquet("in/1.parquet")
+    FRAME[500:].assign(id=[[1]] * 1000).to_parquet("in/2.parquet")
+    catch_up("--out", "out.parquet")
+    assert pd.read_parquet("out.parquet").id[7] == "\\xff7"
+    assert "must be numbers, text or bytes" in pd.read_parquet("store/dead-letters.parquet").reason[0]

@@ -290,7 +290,7 @@ def test_a_live_monitor_sends_alarms_at_once_and_takes_in_new_partitions(kafka, 
         eventually(lambda: f"{topic}/0/1100/0" in frame_of(kafka.read(alarms)).get("alarm_id", pd.Series()).values)
         assert not list(tmp_path.glob("out.parquet/part-*"))
         kafka.admin.create_partitions([NewPartitions(topic, 2)])[topic].result()
-        job.says("Going on from the checkpoint, after 1,500 rows")
+        job.says("Going on from the checkpoint")
         rows.send(kafka, topic, slice(1500, None))
         eventually(lambda: "r1700" in frame_of(kafka.read(alarms)).id.values)
         job.says("Version 17:")
@@ -374,3 +374,41 @@ def test_mistakes_are_explained(kafka, tmp_path, monkeypatch):
         catch_up(url, "--window", "1min", "--slide", "10s", "--components", 3)
     with pytest.raises(HybridPCAError, match="never ends"):
         command("fit", url, "--store", "store")
+
+
+def test_a_stray_first_message_does_not_decide_the_features(kafka, tmp_path):
+    rows, topic = Rows.made(600), kafka.topic()
+    kafka.send(topic, [b'{"test": 1, "x": 2, "y": 3}'])
+    with Job(tmp_path, "run", kafka.url(topic), "--store", "store", *WINDOW, *FIELDS, "--workers", 0) as job:
+        eventually(lambda: list(tmp_path.glob("store/checkpoints/0*")))
+        time.sleep(1)
+        rows.send(kafka, topic)
+        job.says("Version 4:")
+        assert job.stop() == 0 and "1 dead letter " in job.said
+    rows.assert_models(models_in("store"), 30, 10)
+
+
+def test_start_passes_over_junk_at_the_beginning(kafka):
+    topic = kafka.topic()
+    kafka.send(topic, [b"junk"] * 150, milliseconds=[1000] * 150)
+    Rows.made(100).send(kafka, topic)
+    with pytest.raises(HybridPCAError, match="--start after them"):
+        catch_up(kafka.url(topic), *WINDOW)
+    assert "Read 100 rows" in catch_up(kafka.url(topic), *WINDOW, "--start", "2020-01-01")
+
+
+def test_a_replay_that_is_cut_otherwise_repeats_no_event_and_keys_keep_their_bytes(kafka, tmp_path):
+    rows, (topic, out, events) = Rows.made(900), (kafka.topic() for _ in range(3))
+    rows.X[[520, 560, 700], 1] += 60
+    keys, options = (
+        [row.to_bytes(4) for row in range(900)],
+        [*WINDOW, "--out", kafka.url(out), "--events", kafka.url(events)],
+    )
+    for part in (slice(575), slice(575, None)):
+        rows.send(kafka, topic, part, keys=keys[part])
+        for file in tmp_path.glob("store/checkpoints/parts/*"):
+            file.unlink()
+        catch_up(kafka.url(topic), *options, name="monitor")
+    starts = pd.to_datetime(frame_of(kafka.read(events)).start).dt.tz_localize(None)
+    assert starts.is_unique and set(rows.times[[520, 560, 700]]) <= set(starts)
+    assert [message.key() for message in kafka.read(out)] == keys
