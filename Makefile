@@ -2,14 +2,18 @@
 PYTHON ?= python3
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool) 2>/dev/null)))
 BIN := .venv/bin
+WITH_SERVERS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.servers/bin"
 
-.PHONY: demo test lint bench servers clean
+.PHONY: demo test lint bench faults soak servers clean
 
 demo: .venv/installed
 	$(BIN)/hybridpca demo
 
 test: lint servers
-	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.servers/bin" $(BIN)/pytest $(ARGS)
+	$(WITH_SERVERS) $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+faults soak: .venv/installed-test servers
+	$(WITH_SERVERS) $(BIN)/python -m tests.$@ $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .
@@ -18,8 +22,8 @@ lint: .venv/installed-test
 	$(BIN)/lint-imports
 
 # These two variables pin OpenBLAS to a kernel that may be slower than the one it would choose.
-bench: .venv/installed-bench
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m workflows.benchmarks $(ARGS)
+bench: .venv/installed-bench servers
+	$(WITH_SERVERS) env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m workflows.benchmarks $(ARGS)
 
 servers:
 ifneq ($(shell command -v minio 2>/dev/null)$(wildcard .servers/bin/minio),)
@@ -43,4 +47,4 @@ $(BIN)/python:
 	touch $@ .venv/installed
 
 clean:
-	rm -rf .venv .servers hybridpca-demo
+	rm -rf .venv .servers .kafka hybridpca-demo

@@ -24,8 +24,10 @@ dependencies:
   - scipy>=1.15,<2
   - tenacity>=9,<10
   - threadpoolctl>=3.5,<4
-  # The server that the tests start.
+  # The servers that the tests start. Maven fetches the Kafka broker.
+  - maven
   - minio-server
+  - openjdk>=17
   - pip
   # pip adds the test tools and streamz, whose conda-forge build is too old to import.
   - pip:

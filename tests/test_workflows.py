@@ -4,6 +4,7 @@ import pandas as pd
 
 from hybridpca import load_model
 from tests.support import ROOT, command, python
+from tests.topics import Rows
 
 
 def workflow(name, *arguments, **options):
@@ -56,3 +57,11 @@ def test_sensor_monitoring():
 def test_fraud_scoring():
     detected, false_alarms = percentages(workflow("fraud_scoring"))
     assert detected > 80 and 0.5 < false_alarms < 2
+
+
+def test_the_kafka_monitor(kafka, tmp_path):
+    rows, topic = Rows.made(4000), kafka.topic()
+    rows.send(kafka, topic)
+    arguments = kafka.url(topic), "store", "out.csv", "--alarms", "-", "--until-caught-up"
+    said = python(ROOT / "workflows/kafka_monitor.py", *arguments, cwd=tmp_path).stdout
+    assert "Counts(rows=4000, late=0" in said and len(list(tmp_path.glob("out.csv/part-*.csv"))) == 1

@@ -19,8 +19,8 @@ from hybridpca.stream.batch import Batch
 from hybridpca.stream.followed_job import FollowedJob, Job
 from hybridpca.stream.incidents import NewNormal
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.live import Channel
 from hybridpca.stream.outbox import Destinations, default_dead_letters
+from hybridpca.stream.outputs import Channel
 from hybridpca.stream.recovery import stopped_by_signals
 
 

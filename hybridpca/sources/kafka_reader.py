@@ -1,6 +1,7 @@
 """Fetches ranges of offsets and decodes them, on a worker."""
 
 import base64
+import sys
 import time
 from array import array
 from bisect import bisect_left
@@ -19,6 +20,9 @@ from hybridpca.sources.feeds import Chunk
 from hybridpca.sources.ids import PLACE, Ids
 from hybridpca.sources.kafka_topic import Topic
 from hybridpca.sources.messages import ROW_BITS, MessageLayout, decode
+
+# As the stop of a range.
+ENDLESS = sys.maxsize >> ROW_BITS
 
 _READ_BYTES, _READ_MESSAGES = 15 << 20, 1 << 16
 _FIRST_BATCH, _BATCH = 16, 512

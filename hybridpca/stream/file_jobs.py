@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from hybridpca.cluster.routing import make_router
-from hybridpca.cluster.tally import Site, Tally
+from hybridpca.cluster.site import Site
+from hybridpca.cluster.tally import Tally
 from hybridpca.core.accuracy import next_budget
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array

@@ -27,9 +27,9 @@ from hybridpca.stream.batch import Batch
 from hybridpca.stream.followed_job import FollowedJob, Job
 from hybridpca.stream.hashing_job import UnwindowedJob
 from hybridpca.stream.lanes import Crew, in_lane
-from hybridpca.stream.live import Channel
 from hybridpca.stream.node_outputs import NodeOutputs
 from hybridpca.stream.outbox import Destinations, default_dead_letters
+from hybridpca.stream.outputs import Channel
 from hybridpca.stream.pushed import Work
 from hybridpca.stream.recovery import Recovery, RecoveryOptions, stopped_by_signals
 from hybridpca.windows.window import Span

@@ -23,15 +23,17 @@ from hybridpca.stream.hashing_job import HashingJob, UnwindowedJob
 from hybridpca.stream.incidents import Event
 from hybridpca.stream.interleave import Interleaver
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.live import Channel, LiveJob, horizon
+from hybridpca.stream.live import horizon
 from hybridpca.stream.outbox import Destinations, Labelling, Outbox
 from hybridpca.stream.output_rows import OutputRows
+from hybridpca.stream.outputs import Channel
 from hybridpca.stream.plan import HashingPlan, Plan
 from hybridpca.stream.recovery import Keeper, Recovery, result_of
+from hybridpca.stream.resumable import ResumableJob
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.watermark import BEFORE_ALL
 
-Job: TypeAlias = LiveJob | UnwindowedJob
+Job: TypeAlias = ResumableJob | UnwindowedJob
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +131,7 @@ class _Attempt:
             self._outbox = opened.enter_context(closing(outbox))
             self._job: Job = UnwindowedJob()
             if isinstance(plan, Plan):
-                self._job = LiveJob(
+                self._job = ResumableJob(
                     plan, count, crew, make_router(of.routing, count, workers.hosts), versions, self, of.face.rebaseline
                 )
             elif plan is not None:

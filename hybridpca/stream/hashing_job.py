@@ -11,7 +11,7 @@ from hybridpca.sources.shelves import HeldRows
 from hybridpca.store.state import State
 from hybridpca.stream.batch import Intake, ScoredBatch
 from hybridpca.stream.lanes import Crew, done
-from hybridpca.stream.live import Counts, Outputs
+from hybridpca.stream.outputs import Counts, Outputs
 from hybridpca.stream.plan import HashingPlan
 from hybridpca.stream.scorer import scored
 from hybridpca.stream.versions import Versions
@@ -19,7 +19,7 @@ from hybridpca.windows.watermark import AFTER_ALL
 
 
 class UnwindowedJob:
-    """What `LiveJob` does, for a job that has no windows and finishes each batch as it comes. This one does nothing."""
+    """As `ResumableJob`, for a job that finishes each batch as it comes. This one does nothing with them."""
 
     hold_from = AFTER_ALL
 

@@ -6,7 +6,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from hybridpca.cluster.tally import Placed, SamplePart, Site, Tally
+from hybridpca.cluster.site import Placed, SamplePart, Site
+from hybridpca.cluster.tally import Tally
 from hybridpca.core.accuracy import next_budget
 from hybridpca.core.model import Model
 from hybridpca.core.moments import blend

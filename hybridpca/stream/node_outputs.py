@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from hybridpca.stream import loops
 from hybridpca.stream.incidents import Event
-from hybridpca.stream.live import Channel
+from hybridpca.stream.outputs import Channel
 
 
 class NodeOutputs:

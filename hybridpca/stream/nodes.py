@@ -18,7 +18,7 @@ from hybridpca.stream import loops
 from hybridpca.stream.batch import Batch, ScoredBatch
 from hybridpca.stream.follow_nodes import follow, followed_source
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.live import Counts
+from hybridpca.stream.outputs import Counts
 from hybridpca.stream.plan import WatchOptions, make_plan
 from hybridpca.stream.pushed import Pushed, Work
 from hybridpca.stream.versions import Versions

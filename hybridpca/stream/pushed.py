@@ -13,13 +13,14 @@ from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.stream import loops
 from hybridpca.stream.hashing_job import HashingJob
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.live import LiveJob, Outputs
 from hybridpca.stream.node_outputs import NodeOutputs
+from hybridpca.stream.outputs import Outputs
 from hybridpca.stream.plan import HashingPlan, Plan
+from hybridpca.stream.resumable import ResumableJob
 from hybridpca.stream.retaining import RetainingJob
 from hybridpca.stream.versions import Versions
 
-_Job: TypeAlias = LiveJob | RetainingJob | HashingJob
+_Job: TypeAlias = ResumableJob | RetainingJob | HashingJob
 
 _TICK_SECONDS = 0.02
 # In this process no rows wait to be scored, and a tick only looks for idle partitions.
@@ -86,9 +87,9 @@ def _live_job(
     asked: threading.Event,
     crew: Crew,
     outputs: Outputs,
-) -> LiveJob:
+) -> ResumableJob:
     router = make_router(work.routing, partitions or 1, crew.workers.hosts)
-    return LiveJob(plan, partitions, crew, router, versions, outputs, asked)
+    return ResumableJob(plan, partitions, crew, router, versions, outputs, asked)
 
 
 def _raise_unheard(errors: deque[Exception]) -> None:

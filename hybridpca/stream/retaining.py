@@ -23,8 +23,9 @@ from hybridpca.store.state import State
 from hybridpca.stream.batch import ScoredBatch
 from hybridpca.stream.incidents import Event
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.live import Channel, Counts, LiveJob, Outputs
+from hybridpca.stream.outputs import Channel, Counts, Outputs
 from hybridpca.stream.recovery import Attempts, result_of
+from hybridpca.stream.resumable import ResumableJob
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.watermark import BEFORE_ALL
 
@@ -71,7 +72,7 @@ class RetainingJob:
         self,
         crew: Crew,
         open_crew: Callable[[], Crew],
-        make_job: Callable[[Crew, Outputs], LiveJob],
+        make_job: Callable[[Crew, Outputs], ResumableJob],
         versions: Versions,
         outputs: Outputs,
         stopped: threading.Event,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybridpca.cluster.tally import Here, Placed, SamplePart, Site
+from hybridpca.cluster.site import Here, Placed, SamplePart, Site
 from hybridpca.core.calibration import Calibration, held_out
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array

@@ -6,7 +6,8 @@ from distributed import WorkerPlugin
 
 from hybridpca import Batch, Window, rescale_groups
 from hybridpca.cluster.routing import make_router
-from hybridpca.cluster.tally import Site, Tally
+from hybridpca.cluster.site import Site
+from hybridpca.cluster.tally import Tally
 from hybridpca.cluster.workers import LocalWorkers
 from hybridpca.core.spec import PCASpec
 from tests.support import assert_is_pca_of, correlated, pipeline

@@ -13,8 +13,7 @@ from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 from confluent_kafka.admin import NewPartitions
 
 from hybridpca import HybridPCAError, load_model
-from hybridpca.sources import kafka as kafka_source
-from hybridpca.sources import kafka_reader, kafka_topic
+from hybridpca.sources import kafka_feed, kafka_reader, kafka_topic
 from tests.jobs import Job
 from tests.servers import eventually, free_port
 from tests.support import assert_is_pca_of, command, models_in
@@ -37,7 +36,7 @@ def catch_up(url, *options, name="run"):
     ("partitions", "workers", "routing"), [(1, 0, "rescale"), (3, 2, "rescale"), (1, 3, "rescale"), (3, 2, "rebalance")]
 )
 def test_a_backlog_gives_the_same_windows_however_it_is_read(kafka, monkeypatch, partitions, workers, routing):
-    monkeypatch.setattr(kafka_source, "BLOCK_BYTES", 8000)
+    monkeypatch.setattr(kafka_feed, "BLOCK_BYTES", 8000)
     monkeypatch.setattr(kafka_reader, "_READ_BYTES", 9000)
     # Many rows lag by more than the ten seconds that are allowed.
     rows, topic, out = Rows.made(3000, partitions, disorder=45), kafka.topic(partitions), kafka.topic(2)

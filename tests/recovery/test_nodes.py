@@ -132,7 +132,7 @@ def test_workers_die_join_and_leave(kafka):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_fit_starts_over_when_a_worker_dies(monkeypatch):
-    from hybridpca.cluster.tally import Site
+    from hybridpca.cluster.site import Site
 
     np.save("rows.npy", X := correlated(500, 4))
     with process_cluster(2) as client:
