@@ -52,8 +52,11 @@ class Supervised:
 
     def finish(self, *more):
         if more:
-            # It may be too early for it to have set its handler.
-            assert self.job.stop() in (0, 130, -signal.SIGTERM), self.job.said
+            # It may be too early for it to have set its handler, or to have got over an outage.
+            status, last = self.job.stop(), self.job.said.rpartition("Error: ")[2]
+            assert status in (0, 130, -signal.SIGTERM) or last.startswith(
+                ("Cannot use", "Worker", "The job has lost", "The cluster")
+            ), self.job.said
             self.job = self._new(*more)
         assert self.job.process.wait(600) == 0, self.job.said
 

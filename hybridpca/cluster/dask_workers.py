@@ -10,6 +10,7 @@ from itertools import count
 from typing import Any
 from uuid import uuid4
 
+import dask
 from dask.system import CPU_COUNT
 from dask.utils import funcname
 from distributed import Client, Future
@@ -30,6 +31,7 @@ from hybridpca.errors import ClusterError, SettingError
 _CONNECT_SECONDS = 10
 _WORKER_WAIT_SECONDS = 30
 _LIVENESS_SECONDS = 1
+_TASKS_REMEMBERED = 1000
 _REMEDY = "Check the workers' logs and memory."
 
 
@@ -41,6 +43,7 @@ class DaskWorkers:
     def __init__(self, spec: ClusterSpec, yielding: bool) -> None:
         self._job = uuid4().hex
         self._serial = count()
+        self._submitted = count(1)
         self._closed = False
         self._refs: dict[int, weakref.ref[Future[Any]]] = {}
         with ExitStack() as stack, _connected():
@@ -66,7 +69,7 @@ class DaskWorkers:
 
     def submit(self, task: Callable[..., object], *args: object, worker: int) -> Ref:
         key = f"{funcname(task).strip('_')}-{self._job}-{next(self._serial)}"
-        with _connected():
+        with self._submitting():
             return self._kept(self.client.submit(task, *args, key=key, workers=[self.addresses[worker]]))
 
     def wait(self, ref: Future[Any]) -> None:
@@ -92,7 +95,7 @@ class DaskWorkers:
         place = [self.addresses[worker]] if len(tiles) == 1 else None
 
         def compute(lazy: Any) -> Any:
-            with _connected():
+            with self._submitting():
                 running = self._kept(self.client.compute(lazy, workers=place, priority=1))
             return self.fetch(running)
 
@@ -100,7 +103,7 @@ class DaskWorkers:
 
     def settle(self, make: Callable[[], object], worker: int) -> Resident:
         name = f"home-{self._job}-{next(self._serial)}"
-        with _connected():
+        with self._submitting():
             home = self.client.submit(
                 residents.Home, name, make, key=name, workers=[self.addresses[worker]], actor=True
             )
@@ -132,6 +135,14 @@ class DaskWorkers:
             if (ref := reference()) is not None:
                 ref.release()
         self._cleanup.close()
+
+    @contextmanager
+    def _submitting(self) -> Iterator[None]:
+        """In a Dask span of the job's own, whose history is cleared now and then."""
+        with _connected(), dask.annotate(span={"name": ("hybridpca",), "ids": (self._job,)}):
+            if next(self._submitted) % _TASKS_REMEMBERED == 0:
+                self.client.run_on_scheduler(_forget_history, self._job)
+            yield
 
     def _kept(self, ref: Future[Any]) -> Future[Any]:
         number = next(self._serial)
@@ -221,6 +232,15 @@ def _worker_threads(client: Client) -> dict[str, int]:
         raise ClusterError(f"The cluster has had no workers for {_WORKER_WAIT_SECONDS} s. Start some.") from error
     threads: dict[str, int] = client.nthreads()
     return threads
+
+
+def _forget_history(job: str, dask_scheduler: Any) -> None:
+    # The scheduler keeps a note of every submission for as long as it lives: gigabytes a day for a stream.
+    if (spans := dask_scheduler.extensions.get("spans")) and (span := spans.spans.get(job)):
+        finished = {group for group in span.groups if dask_scheduler.task_groups.get(group.name) is not group}
+        span._metadata = None
+        for holder in (span, *dask_scheduler.computations):
+            holder.groups -= finished
 
 
 def _take_share(job: str, neighbours: dict[str, int], whole_host: bool, dask_worker: Any) -> None:

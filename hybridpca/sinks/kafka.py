@@ -105,7 +105,7 @@ class TopicOutlet:
             )
         self._topic = topic
         self._sender = _Sender(topic, key, {"transactional.id": name, "linger.ms": 20})
-        self._under_way = False
+        self._under_way, self._end = False, 0
         with topic.asking(), closing(topic.client(Consumer, {"group.id": name})) as member:
             # This fences off any other writer, and ends its transaction. Only then are the positions final.
             self._sender.producer.init_transactions(_PATIENCE)
@@ -127,9 +127,12 @@ class TopicOutlet:
             return
         places = [max(positions.get(p, 0), self.done.get(p, 0)) for p in range(max([*positions, *self.done]) + 1)]
         self._sender.flush()
-        # At the topic's end, so that lag tools have nothing to report of this group.
-        end = self._sender.brokers.offsets(1, "latest", committed=False)[0]
-        note = TopicPartition(self._topic.name, 0, end, _encoded(places))
+        # At the topic's end, only so that lag tools have nothing to report of this group.
+        with suppress(BrokerOutageError):
+            # The first question renews what the second needs to know of leaders.
+            self._sender.brokers.count_partitions()
+            self._end = self._sender.brokers.offsets(1, "latest", committed=False)[0]
+        note = TopicPartition(self._topic.name, 0, self._end, _encoded(places))
         with self._topic.asking():
             self._sender.producer.send_offsets_to_transaction([note], self._group, _PATIENCE)
             self._sender.producer.commit_transaction(_PATIENCE)

@@ -70,7 +70,7 @@ class KafkaLog:
         places = self._readable(brokers, start, {})
         with closing(Fetcher(self.topic)) as fetcher:
             while True:
-                ends = brokers.offsets(brokers.describe().partitions, "latest")
+                ends = brokers.offsets(brokers.count_partitions(), "latest")
                 places = {partition: places.get(partition, 0) for partition in ends}
                 for fetched in fetcher.fetch({p: Range(place, ENDLESS) for p, place in places.items()}):
                     values += islice(filter(None, fetched.values), _SAMPLED_MESSAGES)

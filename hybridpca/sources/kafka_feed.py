@@ -152,7 +152,7 @@ class KafkaFeed:
         return wanted
 
     def _look(self) -> _Survey:
-        asked_at, count = time.monotonic(), max(self._brokers.describe().partitions, len(self.partitions))
+        asked_at, count = time.monotonic(), max(self._brokers.count_partitions(), len(self.partitions))
         return _Survey(asked_at, *(self._brokers.offsets(count, "latest", committed) for committed in (True, False)))
 
     def _keep_looking(self) -> None:

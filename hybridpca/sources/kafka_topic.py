@@ -99,7 +99,8 @@ class Brokers:
         self._topic = topic
         self._trouble: dict[str, Any] = {}
         note = self._trouble.__setitem__
-        self._admin = topic.client(AdminClient, {"error_cb": lambda error: note(error.name(), error)})
+        settings = {"allow.auto.create.topics": False, "error_cb": lambda error: note(error.name(), error)}
+        self._admin = topic.client(AdminClient, settings)
 
     def describe(self) -> Description:
         from confluent_kafka import TopicCollection
@@ -107,6 +108,14 @@ class Brokers:
         (asked,) = self._admin.describe_topics(TopicCollection([self._topic.name]), **_PATIENCE).values()
         described = self._answer(asked)
         return Description(str(described.topic_id), len(described.partitions))
+
+    def count_partitions(self) -> int:
+        """For asking often: confluent-kafka 2.16 leaks a few hundred bytes in each `describe`."""
+        with self._topic.asking():
+            found = self._admin.list_topics(self._topic.name, ANSWER_SECONDS).topics[self._topic.name]
+        if found.error is not None:
+            raise self._topic.failure(found.error)
+        return len(found.partitions)
 
     def offsets(self, partitions: int, where: str | int, committed: bool = True) -> dict[int, int]:
         """The "earliest" or "latest" of each partition, or the first at a time in milliseconds, or else -1."""

@@ -9,6 +9,7 @@ import streamz
 from distributed import Client, Scheduler, SpecCluster, Worker
 
 from hybridpca import Batch, HybridPCAError, Window
+from hybridpca.cluster import dask_workers
 from hybridpca.cluster.covariance import opaque, scatter_array
 from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core import blas_threads
@@ -69,6 +70,17 @@ def test_the_schedulers_task_count_levels_off(clients):
         counts.append(len(client.cluster.scheduler.tasks))
     node.flush()
     assert max(counts) < 100
+
+
+def test_the_scheduler_keeps_no_history_of_a_long_job(clients, monkeypatch):
+    monkeypatch.setattr(dask_workers, "_TASKS_REMEMBERED", 20)
+    scheduler = clients(2).cluster.scheduler
+    source, node, models = pipeline(2, Window("40rows"), clients(2))
+    for _ in range(40):
+        source.emit(Batch(correlated(40, 4)))
+    node.flush()
+    span = scheduler.extensions["spans"].spans_search_by_name["hybridpca",][-1]
+    assert len(models) == 40 and 0 < len(span.groups) < 40 and len(span.metadata["collections"]) <= 22
 
 
 def test_case_21_tasks_and_memory_level_off_over_10000_micro_batches(two_processes):

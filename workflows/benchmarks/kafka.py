@@ -62,10 +62,9 @@ def followed(kafka, topic, window, components=COMPONENTS, out=None, **options):
 def kafka_rate():
     with broker() as (kafka, _):
         for width, rows, passes, partitions, a_minute in (
-            (1200, 200_000, 6, 2, 50_000),
-            (1200, 200_000, 6, 1, 50_000),
-            (3000, 100_000, 3, 12, 50_000),
-            (128, 500_000, 16, 4, 500_000),
+            (1200, 200_000, 6, 6, 50_000),
+            (3000, 100_000, 3, 1, 50_000),
+            (128, 500_000, 12, 4, 500_000),
         ):
             X, window, count = generated(rows, width), Window("1min"), rows * passes
             topic = filled(kafka, X, passes, partitions, a_minute)

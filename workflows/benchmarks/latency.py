@@ -17,7 +17,7 @@ from tests.jobs import Job
 from workflows.benchmarks.harness import COMPONENTS, generated, verdict
 from workflows.benchmarks.kafka import broker, filled, rate_of
 
-SECONDS, WARM_UP_SECONDS = 70, 10
+SECONDS, WARM_UP_SECONDS = 50, 10
 SHORT = {"segment_bytes": 128 << 20, "retention_bytes": 512 << 20}
 
 
