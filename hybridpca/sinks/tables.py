@@ -63,19 +63,26 @@ def readable(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def json_objects(table: pa.Table) -> list[bytes]:
-    """One for each row. Columns that are null throughout are left out, and times are in UTC."""
-    names = [
-        name for name, column in zip(table.column_names, table.columns, strict=True) if column.null_count < len(table)
-    ]
-    columns = [_plain(readable(table[name])) for name in names]
-    return [orjson.dumps(dict(zip(names, row, strict=False)), default=str) for row in zip(*columns, strict=True)]
+    """One for each row. Columns that are null throughout are left out, and times are in UTC.
+
+    Arrow writes and joins the numbers, since doing that in Python would keep the GIL from the alarms.
+    """
+    pieces: list[Any] = []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if column.null_count < len(table):
+            pieces += [f"{',' if pieces else '{'}{orjson.dumps(name).decode()}:", _json_values(readable(column))]
+    joined = pc.binary_join_element_wise(*pieces, "}", "", null_handling="replace", null_replacement="null")
+    return list(joined.cast(pa.binary()).to_pylist())
 
 
-def _plain(column: pa.ChunkedArray) -> list[Any]:
+def _json_values(column: pa.ChunkedArray) -> Any:
     if pa.types.is_timestamp(column.type):
-        column = pc.strftime(column.cast(pa.timestamp(column.type.unit)), "%Y-%m-%dT%H:%M:%SZ")
-    # Through NumPy it is many times faster, but null would become NaN.
-    return list(column.to_pylist() if column.null_count else column.to_numpy().tolist())
+        return pc.strftime(column.cast(pa.timestamp(column.type.unit)), '"%Y-%m-%dT%H:%M:%SZ"')
+    if pa.types.is_floating(column.type):
+        return pc.if_else(pc.is_finite(column), column, None).cast(pa.string())
+    if pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
+        return column.cast(pa.string())
+    return pa.array([orjson.dumps(value, default=str) for value in column.to_pylist()], pa.string())
 
 
 def _as_text(column: Any) -> Any:

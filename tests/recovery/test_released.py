@@ -79,7 +79,7 @@ def write_set():
         patch.setattr(Keeper, "save", save_and_stop)
         with pytest.raises(InterruptedError):
             monitor("files", "files")
-        shutil.make_archive(RELEASED / f"format-{FORMAT_VERSION}", "zip")
+        shutil.make_archive(str(RELEASED / f"format-{FORMAT_VERSION}"), "zip")
 
 
 if __name__ == "__main__":
