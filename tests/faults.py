@@ -58,7 +58,7 @@ class Supervised:
                 ("Cannot use", "Worker", "The job has lost", "The cluster")
             ), self.job.said
             self.job = self._new(*more)
-        assert self.job.process.wait(600) == 0, self.job.said
+        assert self.job.ended(300) == 0, self.job.said
 
 
 class Rig:

@@ -1,8 +1,10 @@
 """Rows to a Kafka topic as JSON objects: in transactions, or for alarms, at once."""
 
 import base64
+import threading
 import zlib
 from collections import deque
+from concurrent.futures import Future, wait
 from contextlib import closing, suppress
 from itertools import repeat
 from typing import Any
@@ -12,15 +14,17 @@ import pyarrow as pa
 
 from hybridpca.errors import BrokerOutageError, SettingError
 from hybridpca.sinks.tables import json_objects
-from hybridpca.sources.feeds import Positions
+from hybridpca.sources.feeds import Positions, furthest
 from hybridpca.sources.ids import id_values
-from hybridpca.sources.kafka_topic import ANSWER_SECONDS, Brokers, Topic
+from hybridpca.sources.kafka_topic import ANSWER_SECONDS, Brokers, Group, Topic
 
 # The positions must fit the 4,096 bytes that a broker keeps beside an offset.
 MOST_PARTITIONS = 400
 
 _PATIENCE = 2 * ANSWER_SECONDS
 _ANY_PARTITION = -1
+# After bootstrapping again, librdkafka 2.16 waits for a coordinator that it has dropped. A new attempt starts afresh.
+_TRANSACTIONAL = {"linger.ms": 20, "metadata.recovery.strategy": "none"}
 
 
 class _Sender:
@@ -96,21 +100,18 @@ class TopicOutlet:
     """
 
     def __init__(self, topic: Topic, name: str, key: str | None, partitions: int) -> None:
-        from confluent_kafka import Consumer
-
         if partitions > MOST_PARTITIONS:
             raise SettingError(
                 f"The input has {partitions:,} partitions, but with an output to Kafka the limit is {MOST_PARTITIONS}. "
                 "Write to files."
             )
         self._topic = topic
-        self._sender = _Sender(topic, key, {"transactional.id": name, "linger.ms": 20})
+        self._sender = _Sender(topic, key, {"transactional.id": name, **_TRANSACTIONAL})
         self._under_way, self._end = False, 0
-        with topic.asking(), closing(topic.client(Consumer, {"group.id": name})) as member:
+        with topic.asking(), closing(Group(topic, name)) as group:
             # This fences off any other writer, and ends its transaction. Only then are the positions final.
             self._sender.producer.init_transactions(_PATIENCE)
-            self._group = member.consumer_group_metadata()
-        note = self._sender.brokers.note_of(name)
+            self._group, note = group.for_transactions, group.note()
         self.done: Positions = dict(enumerate(_decoded(note))) if note else {}
 
     def write(self, table: pa.Table) -> None:
@@ -121,22 +122,16 @@ class TopicOutlet:
         self._sender.send(table)
 
     def commit(self, positions: Positions, at_checkpoint: bool) -> None:
-        from confluent_kafka import TopicPartition
-
         if not self._under_way:
             return
-        places = [max(positions.get(p, 0), self.done.get(p, 0)) for p in range(max([*positions, *self.done]) + 1)]
+        done = furthest(self.done, positions)
         self._sender.flush()
-        # At the topic's end, only so that lag tools have nothing to report of this group.
-        with suppress(BrokerOutageError):
-            # The first question renews what the second needs to know of leaders.
-            self._sender.brokers.count_partitions()
-            self._end = self._sender.brokers.offsets(1, "latest", committed=False)[0]
-        note = TopicPartition(self._topic.name, 0, self._end, _encoded(places))
+        if at_checkpoint or not self._end:
+            self._find_end()
         with self._topic.asking():
-            self._sender.producer.send_offsets_to_transaction([note], self._group, _PATIENCE)
+            self._send_note(_encoded([done.get(partition, 0) for partition in range(max(done) + 1)]))
             self._sender.producer.commit_transaction(_PATIENCE)
-        self.done, self._under_way = dict(enumerate(places)), False
+        self.done, self._under_way = done, False
 
     def close(self) -> None:
         from confluent_kafka import KafkaException
@@ -146,6 +141,30 @@ class TopicOutlet:
             # Left open, it would hold up the topic's readers until it timed out.
             with suppress(KafkaException):
                 self._sender.producer.abort_transaction(1)
+
+    def _find_end(self) -> None:
+        """The note's offset stays near the topic's end, only so that lag tools have little to report of its group."""
+        with suppress(BrokerOutageError):
+            # The first question renews what the second needs to know of leaders.
+            self._sender.brokers.count_partitions()
+            self._end = self._sender.brokers.offsets(1, "latest", committed=False)[0]
+
+    def _send_note(self, note: str) -> None:
+        """librdkafka 2.16 ignores this call's time limit while the group's coordinator is away, so it may be left."""
+        from confluent_kafka import TopicPartition
+
+        sent, place = Future[None](), TopicPartition(self._topic.name, 0, self._end, note)
+
+        def send() -> None:
+            try:
+                sent.set_result(self._sender.producer.send_offsets_to_transaction([place], self._group, _PATIENCE))
+            except Exception as error:
+                sent.set_exception(error)
+
+        threading.Thread(target=send, name="hybridpca-note", daemon=True).start()
+        if not wait([sent], _PATIENCE).done:
+            raise BrokerOutageError(f"{self._topic.url} has taken no positions for {_PATIENCE} s. Check the brokers.")
+        sent.result()
 
 
 def _encoded(places: list[int]) -> str:

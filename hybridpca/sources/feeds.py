@@ -21,6 +21,10 @@ Positions: TypeAlias = Mapping[int, int]
 _LABEL_BYTES = 64
 
 
+def furthest(one: Positions, other: Positions) -> Positions:
+    return {partition: max(one.get(partition, 0), other.get(partition, 0)) for partition in {*one, *other}}
+
+
 class Chunk(NamedTuple):
     """All that a partition has before the place `end`, since the chunk before."""
 

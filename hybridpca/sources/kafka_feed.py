@@ -16,7 +16,7 @@ from hybridpca.errors import BrokerError, BrokerOutageError
 from hybridpca.sources.columns import Columns
 from hybridpca.sources.feeds import Chunk, Partition, Positions, Reading
 from hybridpca.sources.kafka_reader import ENDLESS, KafkaReader, Range
-from hybridpca.sources.kafka_topic import Brokers, Topic
+from hybridpca.sources.kafka_topic import Brokers, Group, Topic
 from hybridpca.sources.messages import ROW_BITS, MessageLayout
 from hybridpca.sources.shelves import Shelves
 
@@ -56,7 +56,6 @@ class KafkaFeed:
         layout = MessageLayout(saved["format"], Columns.restored(saved["columns"]), saved["length"])
         self.partitions = {partition: Partition(place) for partition, place in places.items()}
         self._brokers = brokers
-        self._group = group
         self._router = make_router(reading.routing, len(places), workers.hosts)
         # How many offsets make about a block of rows.
         self._stint_offsets = max(BLOCK_BYTES // (4 * len(layout.features)), 1) if layout.format == "float32" else 64
@@ -67,6 +66,7 @@ class KafkaFeed:
         self._survey = self._first_survey = self._look()
         self._failure: BaseException | None = None
         self._shelves = Shelves(workers, partial(KafkaReader, topic, layout))
+        self._group = Group(topic, group)
         self._closed = threading.Event()
         threading.Thread(target=self._keep_looking, name="hybridpca-survey", daemon=True).start()
 
@@ -101,14 +101,15 @@ class KafkaFeed:
 
     def acknowledge(self, positions: Positions) -> None:
         try:
-            self._brokers.commit(self._group, {p: place >> ROW_BITS for p, place in positions.items()})
+            self._group.commit({p: place >> ROW_BITS for p, place in positions.items()})
         except BrokerError as error:
             # Only lag tools read them.
-            log.warning("The offsets of group %s were not committed. %s", self._group, error)
+            log.warning("The offsets of group %s were not committed. %s", self._group.name, error)
 
     def close(self) -> None:
         self._closed.set()
         self._shelves.close()
+        self._group.close()
 
     def _add_stint(self, partition: int, place: int) -> None:
         first = place >> ROW_BITS

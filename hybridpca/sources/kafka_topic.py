@@ -15,6 +15,7 @@ from hybridpca.store.folder import shown
 KafkaOptions: TypeAlias = Mapping[str, Any] | None
 
 ANSWER_SECONDS = 10
+_MOST_NOTICES = 1000
 _PATIENCE = {"request_timeout": ANSWER_SECONDS}
 # The guarantees rest on these.
 _RESERVED = (
@@ -130,28 +131,6 @@ class Brokers:
         )
         return {place.partition: self._answer(answer).offset for place, answer in asked.items()}
 
-    def commit(self, group: str, offsets: Mapping[int, int]) -> None:
-        from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
-
-        places = [TopicPartition(self._topic.name, partition, offset) for partition, offset in offsets.items()]
-        self._group_offsets(self._admin.alter_consumer_group_offsets, ConsumerGroupTopicPartitions(group, places))
-
-    def note_of(self, group: str) -> str | None:
-        """The metadata that `group` has committed for the first partition, once no transaction is under way."""
-        from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
-
-        request = ConsumerGroupTopicPartitions(group, [TopicPartition(self._topic.name, 0)])
-        (place,) = self._group_offsets(self._admin.list_consumer_group_offsets, request, require_stable=True)
-        return str(place.metadata) if place.metadata else None
-
-    def _group_offsets(self, ask: Any, request: object, **options: object) -> list[Any]:
-        (asked,) = ask([request], **options, **_PATIENCE).values()
-        places: list[Any] = self._answer(asked).topic_partitions
-        for place in places:
-            if place.error is not None:
-                raise self._topic.failure(place.error)
-        return places
-
     def _answer(self, asked: Future[Any]) -> Any:
         self._admin.poll(0)
         self._trouble.clear()
@@ -164,3 +143,50 @@ class Brokers:
                 raise self._topic.failure(refused or next(iter(self._trouble.values())))
         with self._topic.asking():
             return asked.result()
+
+
+class Group:
+    """A consumer group's offsets in one topic. It is never joined.
+
+    AdminClient is not used for these: in librdkafka 2.16 it aborts the process if the coordinator drops out.
+    """
+
+    def __init__(self, topic: Topic, name: str) -> None:
+        from confluent_kafka import Consumer
+
+        self.name = name
+        self._topic = topic
+        # A commit has no time limit of its own, and waits this long for the coordinator and for its answer.
+        limits = dict.fromkeys(("session.timeout.ms", "socket.timeout.ms"), 1000 * ANSWER_SECONDS)
+        settings = {"group.id": name, "enable.auto.commit": False, "isolation.level": "read_committed"}
+        self._consumer = topic.client(Consumer, settings | limits)
+
+    @property
+    def for_transactions(self) -> object:
+        return self._consumer.consumer_group_metadata()
+
+    def commit(self, offsets: Mapping[int, int]) -> None:
+        from confluent_kafka import TopicPartition
+
+        places = [TopicPartition(self._topic.name, partition, offset) for partition, offset in offsets.items()]
+        with self._topic.asking():
+            # Notices of lost connections would pile up.
+            self._consumer.consume(_MOST_NOTICES, 0)
+            self._checked(self._consumer.commit(offsets=places, asynchronous=False))
+
+    def note(self) -> str | None:
+        """The metadata that is committed for the first partition, once no transaction is under way."""
+        from confluent_kafka import TopicPartition
+
+        with self._topic.asking():
+            (place,) = self._checked(self._consumer.committed([TopicPartition(self._topic.name, 0)], ANSWER_SECONDS))
+        return str(place.metadata) if place.metadata else None
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def _checked(self, places: list[Any]) -> list[Any]:
+        for place in places:
+            if place.error is not None:
+                raise self._topic.failure(place.error)
+        return places
