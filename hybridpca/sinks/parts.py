@@ -8,7 +8,6 @@ import json
 import tempfile
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import IO, Any
 
@@ -16,7 +15,7 @@ import pyarrow as pa
 
 from hybridpca.errors import CheckpointError, SettingError
 from hybridpca.sinks.tables import TableWriter, readable
-from hybridpca.sources.feeds import Positions
+from hybridpca.sources.feeds import Positions, furthest
 from hybridpca.store.folder import Folder, reaching
 from hybridpca.store.ledger import Ledger
 
@@ -51,7 +50,7 @@ class PartsOutlet:
             return None
         (file, writer), self._open = self._open, None
         writer.close()
-        self.done = {**self.done, **{p: max(place, self.done.get(p, 0)) for p, place in positions.items()}}
+        self.done = furthest(self.done, positions)
         return partial(self._store, file, self.done)
 
     def close(self) -> None:
@@ -82,8 +81,7 @@ class PartsOutlet:
         # Only now is it certain that none of them is a newer job's.
         self._ledger.check()
         for name in abandoned:
-            with suppress(PermissionError):
-                self._folder.remove(f"{_STAGED}/{name}")
+            self._folder.tidy_away(f"{_STAGED}/{name}")
 
     def _publish(self, number: int, record: dict[str, Any]) -> None:
         self._folder.move(f"{_STAGED}/{record['staged']}", f"part-{number:010d}{self._suffix}")

@@ -4,14 +4,13 @@ import io
 import logging
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from hybridpca.errors import CheckpointError, DamagedError, require_choice
+from hybridpca.errors import CheckpointError, DamagedError
 from hybridpca.store.folder import Folder, reaching
 from hybridpca.store.ledger import Ledger
-from hybridpca.store.state import CODECS, Part, State, no_part, pack, unpack
+from hybridpca.store.state import Part, State, no_part, pack, unpack
 
 Result = TypeVar("Result")
 
@@ -31,9 +30,7 @@ class Checkpoints:
     """Kept are the job's start record, from which it can do everything again, and its last two checkpoints."""
 
     def __init__(self, folder: Folder, codec: str) -> None:
-        require_choice("checkpoint_codec", codec, CODECS)
         self.folder = folder
-        self.written_bytes = 0
         self._codec = codec
         self._ledger = Ledger(folder, _LEDGER)
         self._taken_at = 0
@@ -82,7 +79,6 @@ class Checkpoints:
 
     def write(self, state: State) -> None:
         with self._reaching():
-            self.written_bytes = 0
             number, parts = self._append({"start": self._start, "start_number": self._start_number, "state": state})
             self._kept = dict([*self._kept.items(), (number, parts)][-2:])
             self._clean()
@@ -116,14 +112,12 @@ class Checkpoints:
     def _append(self, record: State) -> tuple[int, set[str]]:
         parts: set[str] = set()
         data = pack(record, self._codec, partial(self._written_part, parts))
-        self.written_bytes += len(data)
         return self._ledger.append(data), parts
 
     def _written_part(self, parts: set[str], part: Part) -> str:
         if part.name is None:
             name, data = f"{self._taken_at:010d}-{uuid.uuid4().hex}", pack(part.load(), self._codec, no_part)
             self.folder.upload(f"{_PARTS}/{name}", io.BytesIO(data))
-            self.written_bytes += len(data)
             # The old loader holds the value in memory.
             part.name, part.load = name, partial(self._read_part, name)
         parts.add(part.name)
@@ -145,8 +139,7 @@ class Checkpoints:
         for name in self.folder.names(_PARTS):
             # A part's name begins with its writer's takeover, so that a stalled job leaves its successor's alone.
             if name not in needed and name[:10] <= f"{self._taken_at:010d}":
-                with suppress(PermissionError):
-                    self.folder.remove(f"{_PARTS}/{name}")
+                self.folder.tidy_away(f"{_PARTS}/{name}")
 
     def _reaching(self) -> Any:
         return reaching(self.folder.url, CheckpointError)

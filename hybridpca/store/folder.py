@@ -115,6 +115,11 @@ class Folder:
         with suppress(FileNotFoundError):
             self._ask(self._fs.rm_file, self._path(name))
 
+    def tidy_away(self, name: str) -> None:
+        """Remove what is no longer needed. A writer needs no right to delete."""
+        with suppress(PermissionError):
+            self.remove(name)
+
     def upload(self, name: str, file: IO[bytes]) -> None:
         """Not all or nothing, so `name` must be one that no reader looks at."""
 

@@ -3,7 +3,6 @@
 import re
 import threading
 import uuid
-from contextlib import suppress
 
 from hybridpca.errors import FencedError
 from hybridpca.store.folder import Folder
@@ -49,9 +48,7 @@ class Ledger:
                 raise self._fenced()
 
     def remove(self, number: int) -> None:
-        # A writer needs no right to delete.
-        with suppress(PermissionError):
-            self._folder.remove(self._name(number))
+        self._folder.tidy_away(self._name(number))
 
     def _name(self, number: int) -> str:
         return f"{self._subfolder}/{number:010d}"

@@ -3,17 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
-from typing import TypeVar
-
-from tenacity import (
-    RetryCallState,
-    Retrying,
-    retry_if_exception,
-    sleep_using_event,
-    stop_when_event_set,
-    wait_exponential,
-    wait_random,
-)
+from typing import Any, TypeVar
 
 from hybridpca.errors import HybridPCAError
 
@@ -21,7 +11,6 @@ Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
-_BACK_OFF = wait_exponential(0.1, max=10) + wait_random(0, 0.1)
 # Conflict with another conditional write, and too many requests.
 _PASSING_STATUS = (409, 429)
 
@@ -43,18 +32,21 @@ def is_outage(error: BaseException | None) -> bool:
 
 def patiently(action: Callable[[], Result], give_up: threading.Event) -> Result:
     """`action`, tried again with back-off for as long as an outage lasts, or until `give_up` is set."""
-    retrying = Retrying(
-        sleep=sleep_using_event(give_up),
-        stop=stop_when_event_set(give_up),
-        wait=_BACK_OFF,
-        retry=retry_if_exception(is_outage),
+    # Not at the top, since programs that only load snapshots never wait.
+    import tenacity
+
+    retrying = tenacity.Retrying(
+        sleep=tenacity.sleep_using_event(give_up),
+        stop=tenacity.stop_when_event_set(give_up),
+        wait=tenacity.wait_exponential(0.1, max=10) + tenacity.wait_random(0, 0.1),
+        retry=tenacity.retry_if_exception(is_outage),
         before_sleep=_report,
         reraise=True,
     )
     return retrying(action)
 
 
-def _report(attempt: RetryCallState) -> None:
+def _report(attempt: Any) -> None:
     # Ever more seldom, so that a long outage does not flood the log.
     if attempt.attempt_number.bit_count() == 1 and attempt.outcome is not None:
         log.warning("Trying again after: %s", attempt.outcome.exception())

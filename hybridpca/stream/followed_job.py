@@ -157,7 +157,8 @@ class _Attempt:
             feed.poll(0 if busy else _POLL_SECONDS, job.scoring_model if self._of.face.relay is None else None)
             if keeper.ending or feed.grown:
                 break
-            job.hear({number: state.caught_up for number, state in feed.partitions.items()}, feed.earliest_to_come)
+            job.hear({number: state.caught_up for number, state in feed.partitions.items()})
+            job.keep_open_from(feed.earliest_to_come)
             busy = self._take_turn()
             job.tick()
             finished = self._of.until_caught_up and self._caught_up()
@@ -212,12 +213,12 @@ class _Attempt:
         # The events of the rows that a replay goes over again are out already.
         known = self._outbox.rows_with_events_out(chunk)
         if 0 < known < len(chunk.rows):
-            job.hear({}, BEFORE_ALL)
+            job.keep_open_from(BEFORE_ALL)
             head, chunk = chunk.split(known)
             self._give(head, repeated=True)
             known = 0
         if len(chunk.rows):
-            job.hear({}, self._feed.earliest_to_come)
+            job.keep_open_from(self._feed.earliest_to_come)
             self._give(chunk, repeated=known > 0)
         return True
 

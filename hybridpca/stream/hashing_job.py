@@ -46,7 +46,7 @@ class UnwindowedJob:
     def _nothing(self, *args: Any) -> None:
         pass
 
-    hear = poll_requests = tick = drain = _nothing
+    hear = keep_open_from = poll_requests = tick = drain = _nothing
 
     def accept(self, item: Any, receipt: Callable[[], None] | None = None) -> None:
         pass

@@ -220,25 +220,22 @@ def _may_start_over(start: State, settings: State, init: Model | None, latest: i
 def _require_same(before: State, now: State, store: str) -> None:
     changed = [name for name in now if name in before and name not in _AT_START_ONLY and before[name] != now[name]]
     if "files" in changed:
-        old, new = dict(before["files"]), dict(now["files"])
-        path = next((path for path in {**old, **new} if old.get(path) != new.get(path)), None)
-        what = (
-            "have another order"
-            if path is None
-            else "is new"
-            if path not in old
-            else "has changed"
-            if path in new
-            else "is gone"
-        )
-        raise CheckpointError(
-            f"Since the checkpoint in {store} was made, the input {path or 'files'} {what}. Put that back, {_ANEW}"
-        )
+        change = _change_of_files(dict(before["files"]), dict(now["files"]))
+        raise CheckpointError(f"Since the checkpoint in {store} was made, the input {change}. Put that back, {_ANEW}")
     if changed:
         differences = "; ".join(f"{name} was {before[name]!r} and is {now[name]!r}" for name in changed)
         raise CheckpointError(
             f"The settings contradict the checkpoint in {store}: {differences}. Give the old ones, {_ANEW}"
         )
+
+
+def _change_of_files(old: State, new: State) -> str:
+    for path in {**old, **new}:
+        if path not in old:
+            return f"{path} is new"
+        if old[path] != new.get(path):
+            return f"{path} has changed" if path in new else f"{path} is gone"
+    return "files have another order"
 
 
 def result_of(nested: Any) -> Any:

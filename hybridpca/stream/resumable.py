@@ -22,13 +22,17 @@ class ResumableJob(LiveJob):
         self._intake.names = names
         self._start(width)
 
-    def hear(self, caught_up: Mapping[int, bool], to_come: int | None) -> None:
+    def hear(self, caught_up: Mapping[int, bool]) -> None:
         """Such a source knows which partitions have a backlog, so the clock need not stop while the job works."""
         with self._lock:
-            self._to_come = AFTER_ALL if to_come is None or self._plan.window.by_count else to_come
-            self._heard_at = time.monotonic() if caught_up or self._heard_at is None else self._heard_at
+            self._heard_at = time.monotonic()
             for partition, is_caught_up in caught_up.items():
                 self._watermark.observe(partition, None, self._heard_at, is_caught_up)
+
+    def keep_open_from(self, tick: int | None) -> None:
+        """Rows from this tick on may be still to come, whatever the watermark says."""
+        with self._lock:
+            self._to_come = AFTER_ALL if tick is None or self._plan.window.by_count else tick
 
     @property
     def hold_from(self) -> int:

@@ -31,8 +31,9 @@ class Versions:
 
     def resume(self, after: int, require_turn: Callable[[], None]) -> None:
         """From now on, a model of the same rows as a stored version above `after` is that version."""
+        assert self.store is not None
         self._require_turn, self._later = require_turn, {}
-        self._last = self._looked = after if self.store is None else min(after, self.store.latest())
+        self._last = self._looked = min(after, self.store.latest())
 
     def publish(self, model: Model) -> Model:
         if self.recent and (before := self.recent.get(_window_of(model))) and _same_rows(before, model):
