@@ -10,6 +10,9 @@ import numpy as np
 from hybridpca.core.rows import Array
 
 
+_SIZES = [1 << power for power in range(19, 25)]
+
+
 class Recycler:
     def __init__(self, most_spare: int) -> None:
         self._spare: deque[Array] = deque(maxlen=most_spare)
@@ -30,11 +33,11 @@ class SizedRecycler:
     """For arrays of many sizes. Each takes the least of some fixed sizes that holds it, unless it is tiny or huge."""
 
     def __init__(self, spare_bytes: int) -> None:
-        self._by_size = {size: Recycler(spare_bytes // size) for size in (1 << 20, 4 << 20, 16 << 20)}
+        self._by_size = {size: Recycler(spare_bytes // size) for size in _SIZES}
 
     def empty(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
         wanted = math.prod(shape) * dtype.itemsize
         for size, recycler in self._by_size.items():
-            if size // 4 < wanted <= size:
+            if size // 2 < wanted <= size:
                 return recycler.empty((1, size), np.dtype(np.uint8))[0, :wanted].view(dtype).reshape(shape)
         return np.empty(shape, dtype)

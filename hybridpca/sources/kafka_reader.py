@@ -41,6 +41,7 @@ _CONSUMER = {
     # What is fetched beyond the end of a range is wasted, so little is fetched ahead, but it is topped up at once.
     "queued.max.messages.kbytes": 8192,
     "fetch.queue.backoff.ms": 2,
+    "max.partition.fetch.bytes": 4 << 20,
 }
 _DEAD_LETTER = pa.schema(
     dict.fromkeys((PLACE, "kafka_partition", "kafka_offset"), pa.int64())

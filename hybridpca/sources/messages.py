@@ -43,7 +43,7 @@ class MessageLayout:
 
     @cached_property
     def memory(self) -> SizedRecycler:
-        return SizedRecycler(BLOCK_BYTES)
+        return SizedRecycler(2 * BLOCK_BYTES)
 
     def key(self, name: str) -> Any:
         return int(name[1:]) if self.length else name

@@ -47,7 +47,7 @@ class _Shelf:
         self._keys = count()
         self._lock = threading.Lock()
         self._model: tuple[int, Model | None] = 0, None
-        self._recycler = Recycler(2)
+        self._recycler = Recycler(4)
 
     def use(self, number: int, model: Model | None) -> None:
         self._model = number, model
