@@ -18,6 +18,7 @@ from workflows.benchmarks.harness import COMPONENTS, generated, verdict
 from workflows.benchmarks.kafka import broker, filled, rate_of
 
 SECONDS, WARM_UP_SECONDS = 50, 10
+QUEUED_MESSAGES = 50_000
 SHORT = {"segment_bytes": 128 << 20, "retention_bytes": 512 << 20}
 
 
@@ -26,6 +27,9 @@ def produce_steadily(config, topic, X, rate, seconds):
     sent, began = 0, time.monotonic()
     while (elapsed := time.monotonic() - began) < seconds:
         for row in range(sent, sent := int(elapsed * rate)):
+            # The broker may fall behind.
+            while len(producer) >= QUEUED_MESSAGES:
+                producer.poll(0.01)
             producer.produce(topic, values[row % len(values)], partition=row % 2)
         producer.poll(0)
         time.sleep(0.002)
