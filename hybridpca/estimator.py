@@ -11,14 +11,17 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hybridpca.cluster.batch_fit import BatchFit
 from hybridpca.core.accuracy import first_budget, next_budget
+from hybridpca.core.features import Features
 from hybridpca.core.model import Model
-from hybridpca.core.rows import Array, by_name
+from hybridpca.core.rows import Array, by_name, unmasked
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import InputError, SettingError
 
 
 class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """PCA of NumPy arrays, data frames, sparse matrices, Dask arrays and Dask data frames.
+
+    NaN and infinities are missing values. A data frame's text columns are categories, which become several features.
 
     Args:
         n_components: a count, a share of the variance such as 0.95, or None for all.
@@ -75,18 +78,28 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self.limits = limits
         self.false_alarm_rate = false_alarm_rate
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Fit to `X` (rows, features), forgetting any earlier rows. If `X` is refused, nothing changes."""
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit to `X` (rows, features), forgetting any earlier rows. If `X` is refused, nothing changes.
+
+        A row counts as many times as its `sample_weight` says.
+        """
         before = dict(self.__dict__)
         try:
-            fit = self._start(X, least_rows=2)
-            if fit.learns and fit.count < max(2, fit.spec.fixed_count or 0):
+            fit = self._start(X, sample_weight, whole=True)
+            if fit.learns and fit.weight < 2 and sample_weight is not None:
+                raise InputError(
+                    f"The weights add up to {fit.weight:g}, but each counts rows, and a model takes 2. They must not "
+                    "all be zero; multiply them, so that their mean is 1."
+                )
+            if fit.learns and fit.weight < max(2, fit.spec.fixed_count or 0):
                 raise SettingError(
                     f"n_components={self.n_components!r} needs at least {max(2, fit.spec.fixed_count or 0)} "
-                    f"rows, but X has {fit.count}. Ask for fewer components, or give more rows."
+                    f"rows, but X has {fit.weight:g}. Ask for fewer components, or give more rows."
                 )
             while fit.budget and fit.model().accuracy < self.accuracy:
-                fit = self._start(X, least_rows=2, budget=next_budget(fit.spec, fit.budget, fit.model().accuracy))
+                fit = self._start(
+                    X, sample_weight, whole=True, budget=next_budget(fit.spec, fit.budget, fit.model().accuracy)
+                )
             fit.model()
         except BaseException:
             self.__dict__ = before
@@ -94,27 +107,27 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self._fit = fit
         return self
 
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add any number of rows. The result equals one `fit` on all the rows so far."""
         if not hasattr(self, "_fit"):
-            self._fit = self._start(X, least_rows=0)
+            self._fit = self._start(X, sample_weight, whole=False)
         else:
             for name in ("method", "device", "limits"):
                 if (now := getattr(self, name)) != (before := getattr(self._fit.spec, name)):
                     raise SettingError(f"{name} is {now!r}, but was {before!r} for the rows so far. Call fit.")
             self._fit.spec = self._spec(self._fit.spec.seed)
-            _add(self._fit, self._checked(X, reset=False, least_rows=0))
+            _add(self._fit, self._checked(X, self._fit.features), sample_weight)
         return self
 
     def transform(self, X: Any) -> Any:
         """(rows, features) to (rows, components). Lazy for Dask input."""
         model = self._solved
-        return _map(model.transform, self._checked(X, reset=False, least_rows=0), model.n_outputs)
+        return _map(model.transform, self._checked(X, model.features), model.n_outputs)
 
     def inverse_transform(self, X: Any) -> Any:
         """(rows, components) back to (rows, features). Lazy for Dask input."""
         model = self._solved
-        return _map(model.inverse_transform, _whole_rows(X) if _is_dask(X) else X, model.n_features)
+        return _map(model.inverse_transform, _dask_input().whole_rows(X) if _is_dask(X) else X, model.n_features)
 
     @property
     def model_(self) -> Model:
@@ -155,8 +168,8 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         return self._solved.n_components
 
     @property
-    def n_samples_seen_(self) -> int:
-        return self._fit.count
+    def n_samples_seen_(self) -> float:
+        return self._fit.weight
 
     @property
     def _n_features_out(self) -> int:
@@ -167,7 +180,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
+        tags.input_tags.sparse = tags.input_tags.allow_nan = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
@@ -187,28 +200,36 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             false_alarm_rate=self.false_alarm_rate,
         )
 
-    def _start(self, X: Any, least_rows: int, budget: int | None = None) -> BatchFit:
+    def _start(self, X: Any, weights: Any, whole: bool, budget: int | None = None) -> BatchFit:
+        """`whole` if no more rows will follow."""
         state = self.random_state
         seed = state or 0 if state is None or isinstance(state, Integral) else check_random_state(state).randint(2**31)
         spec = self._spec(int(seed))
-        rows = self._checked(X, reset=True, least_rows=least_rows)
-        fit = BatchFit(spec, self.n_features_in_, self._names, budget or first_budget(spec))
-        _add(fit, rows)
+        table = X._meta if _is_dask(X) else X
+        features = Features.of_table(table, whole) if hasattr(table, "iloc") else Features()
+        rows = self._checked(X, features, reset=True, least_rows=2 * whole)
+        features = features if features.encoding.categories else Features(self._names)
+        fit = BatchFit(spec, rows.shape[1], features, budget or first_budget(spec))
+        _add(fit, rows, weights)
         return fit
 
     @property
     def _names(self) -> tuple[str, ...] | None:
         return tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
 
-    def _checked(self, X: Any, reset: bool, least_rows: int) -> Any:
+    def _checked(self, X: Any, features: Features, reset: bool = False, least_rows: int = 0) -> Any:
         """`X` as rows, with scikit-learn's record of its width and names made or checked."""
         X = X if reset else by_name(X, self._names)
+        if features.encoding.categories:
+            validate_data(self, getattr(X, "_meta", X), reset=reset, skip_check_array=True)
+            return (
+                _dask_input().encoded_rows(X, features) if _is_dask(X) else features.rows(X, len(features.names or ()))
+            )
         if _is_dask(X):
-            rows = _whole_rows(X)
+            rows = _dask_input().whole_rows(X)
             validate_data(self, X._meta if hasattr(X, "columns") else rows, reset=reset, skip_check_array=True)
             return rows
-        if np.ma.is_masked(X):
-            raise InputError("X has masked values, but every value must be present. Fill them first.")
+        X = unmasked(X) if np.ma.is_masked(X) else X
         # The engine finds NaN in its own pass, and converts types a block at a time.
         checks = {"accept_sparse": "csr", "ensure_all_finite": False, "ensure_min_samples": least_rows}
         return validate_data(self, X, reset=reset, **checks)
@@ -218,20 +239,29 @@ def _is_dask(X: Any) -> bool:
     return hasattr(X, "__dask_graph__") and X.__dask_graph__() is not None
 
 
-def _whole_rows(X: Any) -> Any:
-    from hybridpca.cluster.dask_input import whole_rows
+def _dask_input() -> Any:
+    # Loading it takes Dask.
+    from hybridpca.cluster import dask_input
 
-    return whole_rows(X)
+    return dask_input
 
 
-def _add(fit: BatchFit, rows: Any) -> None:
+def _add(fit: BatchFit, rows: Any, weights: Any) -> None:
     if fit.learns:
-        (fit.add_collection if _is_dask(rows) else fit.add_rows)(rows)
+        checked = None if weights is None else _weights(weights, rows.shape[0])
+        (fit.add_collection if _is_dask(rows) else fit.add_rows)(rows, checked)
+
+
+def _weights(given: Any, rows: float) -> Array:
+    if np.isnan(rows):
+        raise InputError("sample_weight needs the length of each Dask chunk. Use to_dask_array(lengths=True).")
+    weights = np.asarray(given, np.float64)
+    if weights.shape not in ((), (rows,)):
+        raise InputError(f"sample_weight has shape {weights.shape}, but X has {rows} rows. Give one weight a row.")
+    if len(bad := weights[~(np.isfinite(weights) & (weights >= 0))]):
+        raise InputError(f"sample_weight has {bad[0]}, but weights must be finite and not negative. Correct it.")
+    return np.broadcast_to(weights, int(rows))
 
 
 def _map(function: Callable[[Any], Array], rows: Any, width: int) -> Any:
-    if not _is_dask(rows):
-        return function(rows)
-    from hybridpca.cluster.dask_input import map_rows
-
-    return map_rows(rows, function, width)
+    return _dask_input().map_rows(rows, function, width) if _is_dask(rows) else function(rows)

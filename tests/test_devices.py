@@ -10,7 +10,7 @@ from hybridpca.core.devices import device_of, moved_to, require_device, to_host
 from hybridpca.core.moments import merge
 from hybridpca.core.summarise import summarise
 from hybridpca.core.tiling import Tiling
-from hybridpca.errors import InputError, SettingError
+from hybridpca.errors import SettingError
 from tests import host_cupy
 from tests.support import assert_is_pca_of, command, correlated, pipeline
 
@@ -39,12 +39,12 @@ def test_other_forms_of_input(form):
     assert_is_pca_of(HybridPCA(5, device="cuda").fit(form(X[:9990])).partial_fit(X[9990:]).model_, X)
 
 
-def test_huge_values_are_right_and_gaps_are_named():
+def test_huge_values_and_gaps_are_right():
     X = correlated(5000, 30, dtype=np.float32) * np.float32(1e19)
     assert_is_pca_of(HybridPCA(3, device="cuda").fit(X).model_, X.astype(np.float64), tolerance=1e-6)
     X[4321, 5] = np.nan
-    with pytest.raises(InputError, match="Row 4321, column 5"):
-        HybridPCA(3, device="cuda").fit(X)
+    on_cpu, on_gpu = (HybridPCA(3, device=device).fit(X) for device in ("cpu", "cuda"))
+    np.testing.assert_allclose(on_gpu.explained_variance_, on_cpu.explained_variance_, rtol=1e-6)
 
 
 def test_a_sketch_is_the_same_on_either_device():

@@ -20,7 +20,15 @@ from hybridpca.core import blas_threads
 from tests.support import assert_is_pca_of, correlated
 
 
-@parametrize_with_checks([HybridPCA(), HybridPCA(2, standardize=True, whiten=True), HybridPCA(0.9, chunk_size=3)])
+def beyond_the_rank(estimator):
+    checks = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
+    return dict.fromkeys(checks * (estimator.n_components is None), "Components without variance are arbitrary.")
+
+
+@parametrize_with_checks(
+    [HybridPCA(), HybridPCA(2, standardize=True, whiten=True), HybridPCA(0.9, chunk_size=3)],
+    expected_failed_checks=beyond_the_rank,
+)
 def test_estimator_checks(estimator, check):
     check(estimator)
 
@@ -117,7 +125,7 @@ def test_sparse_rows_give_the_dense_model():
 @pytest.mark.parametrize("rows", [10, 100_000])
 def test_a_refused_batch_loses_nothing(rows):
     X, bad = correlated(100, 4), correlated(rows, 4)
-    bad[-1, 0] = np.nan
+    bad[-1, 0] = 1e200
     pca = HybridPCA(2).partial_fit(X[:50])
     for method in (pca.partial_fit, pca.fit):
         with pytest.raises(ValueError, match=f"Row {rows - 1}, column 0"):

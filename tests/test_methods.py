@@ -60,13 +60,12 @@ def test_hashing_follows_from_the_seed_alone():
     assert not np.allclose(first.transform(X), hashing(300, 16, seed=4).transform(X))
 
 
-def test_hashing_many_rows_names_a_gap_by_its_row():
+def test_hashing_many_rows_counts_a_gap_as_nothing():
     X = np.ones((9000, 1000), np.float32)
     model = hashing(1000, 16)
     np.testing.assert_array_equal(model.transform(X), X @ documented_matrix(model))
     X[8500, 7] = np.nan
-    with pytest.raises(InputError, match="Row 8500, column 7"):
-        model.transform(X)
+    np.testing.assert_array_equal(model.transform(X), np.nan_to_num(X) @ documented_matrix(model))
 
 
 def test_a_hashing_stream_stores_one_model_and_scores_every_row(tmp_path):

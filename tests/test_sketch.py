@@ -151,15 +151,15 @@ def test_large_batches_are_folded_as_they_come_and_stay_honest(base, kind):
 
 
 @pytest.mark.parametrize("scored", [False, True])
-def test_folding_on_arrival_refuses_a_gap_whole_and_copes_with_huge_and_late_rows(base, clients, scored):
+def test_folding_on_arrival_refuses_a_bad_batch_whole_and_copes_with_huge_and_late_rows(base, clients, scored):
     X, times = base[:100_000].copy(), seconds(np.arange(100_000) // 2000 + 60)
     X[70_000] *= 1e25
     source, node, models = pipeline(K, Window("1min"), clients(2), solver="sketch", standardize=True)
     scores = node.scores.sink_to_list() if scored else []
     for start in range(0, len(X), LARGE_BATCH):
         rows = slice(start, start + LARGE_BATCH)
-        spoiled = X[rows].copy()
-        spoiled[4999, 3] = np.inf
+        spoiled = X[rows].astype(np.float64)
+        spoiled[4999, 3] = 1e200
         with pytest.raises(InputError, match="Row 4999, column 3"):
             source.emit(Batch(spoiled, times[rows]))
         source.emit(Batch(X[rows], times[rows]))

@@ -1,15 +1,18 @@
 """From settings to the parts that the commands on files and on endless sources both need."""
 
 import threading
+from typing import Literal
 
 from hybridpca.cli.display import counted, notices
 from hybridpca.cli.settings import FitSettings, MonitorSettings, RunSettings, Settings, flag, missing
 from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core.model import Model
+from hybridpca.core.rows import listed
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import SettingError
 from hybridpca.sinks.outlets import Destination
-from hybridpca.sources.columns import Choices, Columns
+from hybridpca.sources.choices import Choices
+from hybridpca.sources.columns import Columns
 from hybridpca.sources.kafka_topic import is_kafka
 from hybridpca.store.folder import shown
 from hybridpca.store.snapshots import Store, load_model
@@ -18,6 +21,7 @@ from hybridpca.stream.recovery import Recovery, RecoveryOptions
 from hybridpca.windows.window import Window
 
 MOST_NOTICES = 10
+_MOST_NAMES = 40
 
 
 def spec_of(settings: FitSettings, steady: bool) -> PCASpec:
@@ -35,8 +39,10 @@ def plan_of(settings: RunSettings) -> Plan | HashingPlan:
     return make_plan(spec_of(settings, steady=True), window, settings.decay, settings.refresh_every, init, watch)
 
 
-def choices_of(settings: Settings, model: Model | None) -> Choices:
-    return Choices(settings.time_column, settings.id_column, tuple(settings.ignore), model, settings.header)
+def choices_of(settings: Settings, model: Model | None, times: Literal["unused", "used", "needed"]) -> Choices:
+    given = settings.model_dump(include=set(Choices._fields))
+    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    return Choices(**given, model=model, times=times).checked()
 
 
 def cluster_of(settings: Settings) -> ClusterSpec:
@@ -68,21 +74,36 @@ def destinations(settings: Settings) -> dict[str, Destination]:
     return found
 
 
-def show_left_out(columns: Columns) -> None:
-    left_out = list(columns.left_out.items())
-    for name, reason in left_out[:MOST_NOTICES]:
-        notices.print(f"Leaving out {name!r}: {reason}.")
-    if len(left_out) > MOST_NOTICES:
-        notices.print(f"Leaving out {counted(len(left_out) - MOST_NOTICES, 'more column')}.")
+def show_columns(columns: Columns, source: str) -> None:
+    selection = columns.selection
+    numbers, categories = selection.features, selection.encoding.categories
+    notices.print(f"Reading {source} with {counted(selection.width, 'feature')}.")
+    roles = {
+        "Numbers": numbers,
+        "Categories": [category.column for category in categories if category.levels],
+        "Categories, hashed": [category.column for category in categories if not category.levels],
+    }
+    for role, names in roles.items():
+        if names:
+            notices.print(f"{role} ({len(names):,}): {listed(names, _MOST_NAMES)}.")
+    if selection.time:
+        written = f", {selection.time_format}" if selection.time_format else ""
+        notices.print(f"Time: {listed(list(filter(None, [selection.time, selection.clock])))}{written}.")
+    if selection.id:
+        notices.print(f"Id: {selection.id!r}.")
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in columns.left_out.items():
+        by_reason.setdefault(reason, []).append(name)
+    for reason, left in by_reason.items():
+        for name in left[:MOST_NOTICES]:
+            notices.print(f"Leaving out {name!r}: {reason}.")
+        if len(left) > MOST_NOTICES:
+            notices.print(f"Leaving out {counted(len(left) - MOST_NOTICES, 'more column')} for that reason.")
+    for name in columns.doubtful[:MOST_NOTICES]:
+        notices.print(f"{name!r} looks like an id. If it is one, name it with --ignore, --id-column or --categories.")
 
 
 def _window(settings: RunSettings) -> Window:
     if settings.window is None:
         raise SettingError(missing("window"))
-    window = Window(settings.window, settings.slide, settings.out_of_order, settings.idle_after)
-    if not window.by_count and settings.time_column is None and not is_kafka(settings.inputs[0]):
-        raise SettingError(
-            f"The window {settings.window!r} is a duration, so rows need times. "
-            "Name their column with --time-column, or count rows, as in --window 500rows."
-        )
-    return window
+    return Window(settings.window, settings.slide, settings.out_of_order, settings.idle_after)

@@ -10,7 +10,7 @@ from hybridpca.cli.display import counted, model_line, notices
 from hybridpca.cli.events import new_normal_line
 from hybridpca.cli.settings import RunSettings
 from hybridpca.core.model import Model
-from hybridpca.core.rows import Names, listed
+from hybridpca.core.rows import Names
 from hybridpca.errors import SettingError
 from hybridpca.sources.columns import Columns
 from hybridpca.sources.logs import LogOptions, open_log
@@ -21,6 +21,7 @@ from hybridpca.stream.incidents import NewNormal
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.outbox import Destinations, default_dead_letters
 from hybridpca.stream.outputs import Channel
+from hybridpca.stream.plan import use_of_times
 from hybridpca.stream.recovery import stopped_by_signals
 
 
@@ -32,7 +33,7 @@ def follow(settings: RunSettings) -> None:
     letters = found.get("dead_letters") or default_dead_letters(store)
     to = Destinations(found.get("out"), found.get("alarms"), found.get("events"), letters)
     options = LogOptions(**settings.model_dump(include=set(LogOptions._fields)))
-    log = open_log(settings.inputs[0], common.choices_of(settings, plan.init), options, to.urls)
+    log = open_log(settings.inputs[0], common.choices_of(settings, plan.init, use_of_times(plan)), options, to.urls)
     screen, cluster = _Screen(log.label), common.cluster_of(settings)
     with stopped_by_signals(threading.Event()) as stop:
         recovery = common.recovery_of(settings, store, stop)
@@ -52,9 +53,7 @@ class _Screen:
 
     def started(self, job: Job, crew: Crew, columns: Columns, resumed: bool) -> None:
         if self._job is None:
-            features = columns.selection.features
-            notices.print(f"Reading {counted(len(features), 'feature')}: {listed(features)}.")
-            common.show_left_out(columns)
+            common.show_columns(columns, self._label)
             # Looking through all that has been imported would halt the job for 0.1 s now and then.
             gc.freeze()
             self._began, self._rows_before = time.monotonic(), job.counts.rows

@@ -30,7 +30,13 @@ def show_store(url: str, version: int | None, as_json: bool, storage_options: St
             "explained_variance_ratio": ratios.tolist(),
         }
         sizes = {"n_features": model.n_features, "n_components": model.n_components, "n_outputs": model.n_outputs}
-        click.echo(json.dumps({**facts, "feature_names": names, **sizes, **figures, "versions": versions}, indent=2))
+        sizes["missing_values"] = model.missing_values
+        click.echo(
+            json.dumps(
+                {**facts, "feature_names": names, "columns": model.columns, **sizes, **figures, "versions": versions},
+                indent=2,
+            )
+        )
         return
 
     results.print(f"{shown(url)} holds {counted(len(versions), 'version')}, from {versions[0]} to {versions[-1]}.")
@@ -39,6 +45,8 @@ def show_store(url: str, version: int | None, as_json: bool, storage_options: St
         return
     window = "all its input" if model.window_end is None else f"[{facts['window_start']}, {facts['window_end']})"
     results.print(f"Fitted on {window}; stored at {facts['created']}.")
+    if model.missing_values:
+        results.print(f"Missing in its rows: {counted(model.missing_values, 'value')}.")
     named = zip(
         ("distance",) if model.weighs_residual else ("T2", "SPE"),
         model.limits.in_force(model.weighs_residual),

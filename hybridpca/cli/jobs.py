@@ -14,12 +14,12 @@ from hybridpca.cli import common
 from hybridpca.cli.display import counted, model_line, notices, progress_bars, results
 from hybridpca.cli.events import EventLog
 from hybridpca.cli.settings import AlarmSettings, FitSettings, RunSettings, ScoreSettings, Settings, flag
-from hybridpca.core.model import Model
-from hybridpca.core.rows import listed
 from hybridpca.errors import SettingError
 from hybridpca.sinks.outlets import AlarmOutlet, Sink
+from hybridpca.sources.choices import Choices
 from hybridpca.sources.files import FileSource
 from hybridpca.sources.kafka_topic import is_kafka
+from hybridpca.sources.splits import Flaws
 from hybridpca.store.folder import filesystem, shown
 from hybridpca.store.snapshots import load_model
 from hybridpca.store.state import State
@@ -27,13 +27,16 @@ from hybridpca.stream.file_jobs import Outcome
 from hybridpca.stream.file_run import FileRun
 from hybridpca.stream.incidents import require_smoothing
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.plan import HashingPlan, Plan
+from hybridpca.stream.plan import HashingPlan, Plan, use_of_times
 from hybridpca.stream.recovery import Attempts, stopped_by_signals
 from hybridpca.stream.versions import Versions
 
 
 def fit(settings: FitSettings) -> None:
-    spec, command = common.spec_of(settings, steady=False), _Command(settings, None)
+    spec, command = (
+        common.spec_of(settings, steady=False),
+        _Command(settings, common.choices_of(settings, None, "unused")),
+    )
     spec.most_components(spec.lagged_width(command.source.width))
     store = common.writable_store(settings)
     hashing = spec.method == "hashing"
@@ -42,7 +45,7 @@ def fit(settings: FitSettings) -> None:
 
 def run(settings: RunSettings) -> None:
     plan = common.plan_of(settings)
-    command = _Command(settings, plan.init)
+    command = _Command(settings, common.choices_of(settings, plan.init, use_of_times(plan)))
     width = plan.output_width(command.source.width)
     if isinstance(plan, HashingPlan):
         store = common.writable_store(settings)
@@ -58,7 +61,7 @@ def run(settings: RunSettings) -> None:
 def score(settings: ScoreSettings) -> None:
     require_smoothing(settings.smooth)
     model = load_model(settings.store, settings.version, settings.at, storage_options=settings.storage_options)
-    _Command(settings, model).carry_out(
+    _Command(settings, common.choices_of(settings, model, "used")).carry_out(
         lambda job, outputs: job.score(model, cast(Sink, outputs.rows), settings.smooth)
     )
     results.print(f"Wrote {shown(settings.out)}.")
@@ -85,16 +88,14 @@ def _run_windows(settings: RunSettings, plan: Plan, command: "_Command") -> None
 
     with stopped_by_signals(threading.Event()) as stop, command.summarised():
         recovery, source = common.recovery_of(settings, common.writable_store(settings), stop), command.source
-        files = tuple((shown(file.path), file.version) for file in source.files)
+        files = tuple((file.url if file.private else shown(file.path), file.version) for file in source.files)
         own = {
             "input": "files",
             "files": files,
-            "features": source.columns.selection.features,
+            "features": source.columns.features.columns or source.columns.selection.features,
             "out": settings.out is not None,
         }
-        recovery.claim(
-            plan, common.choices_of(settings, None).settings | own | {"init": shown(settings.init or "")}, dict
-        )
+        recovery.claim(plan, command.choices.settings | own | {"init": shown(settings.init or "")}, dict)
         while not recovery.run(lambda: recovery.resume(attempt)):
             if stop.is_set():
                 notices.print("The same command goes on from where this one has stopped.")
@@ -108,9 +109,10 @@ class _Outputs(NamedTuple):
 
 
 class _Command:
-    def __init__(self, settings: Settings, model: Model | None) -> None:
+    def __init__(self, settings: Settings, choices: Choices) -> None:
         self.outcome = Outcome()
-        self.source = _source(settings, model)
+        self.choices = choices
+        self.source = _source(settings, choices)
         self._settings = settings
         self._to = common.destinations(settings)
         self._cluster = common.cluster_of(settings)
@@ -131,13 +133,13 @@ class _Command:
 
     @contextmanager
     def attempt(self, job: str) -> Iterator[tuple[FileRun, _Outputs]]:
-        to, key, self.outcome.rows = self._to, self._settings.id_column, 0
+        to, key, self.outcome.rows = self._to, self.source.columns.selection.id, 0
         with ExitStack() as stack:
             sinks = {
                 name: stack.enter_context(to[name].sink(job, name, key)) for name in ("out", "events") if name in to
             }
             alarms = stack.enter_context(closing(to["alarms"].alarm_outlet(key))) if "alarms" in to else None
-            self._log = EventLog(sinks.get("events"), timed=self._settings.time_column is not None)
+            self._log = EventLog(sinks.get("events"), timed=self.source.columns.selection.time is not None)
             progress = stack.enter_context(progress_bars(self.source.size))
             crew = stack.enter_context(closing(Crew(self._cluster.open())))
             yield FileRun(self.source, crew, progress, self.outcome, self._log.add), _Outputs(sinks.get("out"), alarms)
@@ -159,6 +161,7 @@ class _Command:
         if outcome.rows:
             read = outcome.rows - outcome.rows_before
             results.print(f"Read {counted(read, 'row')} in {seconds:.1f} s ({read / seconds:,.0f} a second).")
+        _show_flaws(outcome.flaws)
         if outcome.versions:
             results.print(self._stored())
         if outcome.model is not None:
@@ -173,20 +176,25 @@ class _Command:
         )
 
 
-def _source(settings: Settings, model: Model | None) -> FileSource:
+def _source(settings: Settings, choices: Choices) -> FileSource:
     for url in filter(is_kafka, settings.inputs):
         raise SettingError(f"{shown(url)} never ends, but this command reads to the end. Use `run` or `monitor`.")
-    source = FileSource(settings.inputs, common.choices_of(settings, model), settings.storage_options)
-    features = source.columns.selection.features
-    notices.print(
-        f"Reading {counted(len(source.files), 'file')} with {counted(source.width, 'feature')}: {listed(features)}."
-    )
+    source = FileSource(settings.inputs, choices, settings.storage_options)
+    common.show_columns(source.columns, counted(len(source.files), "file"))
     for note in source.notes[: common.MOST_NOTICES]:
         notices.print(note)
     if not source.has_names:
         notices.print("The input has no header, so its columns are called x0, x1 and so on.")
-    common.show_left_out(source.columns)
     return source
+
+
+def _show_flaws(flaws: Flaws) -> None:
+    for note in dict.fromkeys(flaws.notes):
+        results.print(note)
+    if flaws.missing:
+        words = f" {flaws.strays:,} of them were stray words." * (flaws.strays > 1)
+        empty = f" {counted(flaws.empty_rows, 'row')} had no number at all." * bool(flaws.empty_rows)
+        results.print(f"Missing: {counted(flaws.missing, 'value')}.{words}{empty}")
 
 
 def _refuse_overwriting_input(source: FileSource, url: str, settings: Settings, option: str) -> None:

@@ -63,8 +63,8 @@ def _with_settings(kind: type[Settings]) -> Callable[[Callable[[Any], None]], cl
 def cli() -> None:
     """Exact PCA for wide data that never stops arriving.
 
-    An INPUT is a CSV, Parquet or .npy file, a folder, a glob, or a URL such as s3://bucket/rows/*.parquet.
-    `run` and `monitor` also follow kafka://host:port/topic.
+    An INPUT is a CSV, JSON Lines, Excel, Parquet, Arrow or .npy file, a folder, a glob, a URL such as
+    s3://bucket/rows/*.parquet, or - for standard input. `run` and `monitor` also follow kafka://host:port/topic.
     """
 
 

@@ -38,10 +38,22 @@ class Settings(BaseModel):
 
     inputs: Many = Field(min_length=1)
     store: str = _setting("Folder or URL of the model store, such as s3://bucket/pca.", "URL", min_length=1)
-    time_column: str | None = _setting("Column with each row's time.", "NAME", default=None)
+    time_column: str | None = _setting(
+        "Column with each row's time, or DATE,TIME.  [default: the one that is clearly so]", "NAME", default=None
+    )
     id_column: str | None = _setting("Column to copy to the output.", "NAME", default=None)
     ignore: Many = _setting("Columns to leave out. Repeat it, or put commas between.", "NAMES", default=[])
-    header: bool | None = _setting("Whether CSV files begin with names.  [default: as they look]", default=None)
+    include: Many = _setting("Columns to use though they would be left out, such as a counter.", "NAMES", default=[])
+    categories: Many = _setting("Columns of codes to use as categories, not as numbers.", "NAMES", default=[])
+    missing: Many = _setting("Numbers or words that stand for a missing value, such as -200.", "VALUES", default=[])
+    time_format: str | None = _setting(
+        "day-first, month-first, year-first, s, ms, us, ns, excel, or a strptime pattern.", "FORMAT", default=None
+    )
+    time_zone: str | None = _setting("Of times that carry none.  [default: UTC]", "ZONE", default=None)
+    header: bool | None = _setting("Whether tables begin with names.  [default: as they look]", default=None)
+    decimal: str | None = _setting("The decimal mark.  [default: as the numbers look]", ".|,", default=None)
+    encoding: str = _setting("Of text files, such as cp1252 or utf-16.", "NAME", default="utf-8")
+    sheet: str | None = _setting("Of a workbook.  [default: the first with a table]", "NAME", default=None)
     workers: int | None = _setting(
         "Workers of the embedded cluster; 0 runs without Dask.  [default: one a core]", "N", default=None
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,18 +15,21 @@ from hybridpca.core import blas_threads
 from hybridpca.core.calibration import Calibration, Scored
 from hybridpca.core.devices import require_device
 from hybridpca.core.embedding import with_map
-from hybridpca.core.factor import Factor, condense, join
+from hybridpca.core.factor import Factor, centre, condense, join
+from hybridpca.core.features import Features
 from hybridpca.core.folding import Seed, fold
 from hybridpca.core.folds import calibration_by_folds
 from hybridpca.core.hashing import hashing_model
 from hybridpca.core.model import Model
 from hybridpca.core.moments import Moments, merge
-from hybridpca.core.rows import Array, Names, block_rows, require_finite, slabs, working_dtype
+from hybridpca.core.rows import Array, Incomplete, block_rows, by_completeness, dense, has_gaps, slabs, working_dtype
 from hybridpca.core.sample import Sample
 from hybridpca.core.sketch import absorb, thin
 from hybridpca.core.solve import solve
+from hybridpca.core.sparse import stays_sparse
+from hybridpca.core.sparse_covariance import SparseCovariance
 from hybridpca.core.spec import PCASpec
-from hybridpca.core.summarise import slab_rows, summarise
+from hybridpca.core.summarise import part_of, slab_rows, summarise
 from hybridpca.errors import InputError
 
 # Below this many multiplications, starting threads costs more than it saves.
@@ -35,26 +39,31 @@ _THREADED_WORK = 1e8
 class BatchFit:
     """Small batches are gathered before they are summarised, and the solve waits until a model is asked for."""
 
-    def __init__(self, spec: PCASpec, width: int, names: Names | None, budget: int | None) -> None:
+    def __init__(self, spec: PCASpec, width: int, features: Features, budget: int | None) -> None:
         spec.most_components(width)
         self.spec = spec
         # How many rows a sketch may keep. None for exact moments, which also replace a sketch too large to hold.
         self.budget = budget if budget and budget <= 4 * memory.most_factor_rows(width) else None
         self.count = 0
-        self._names = names
+        self.features = features
+        # What weights have added to the count.
+        self._extra = 0.0
+        self._solved_at = 0
         self._tiling = spec.tiling(width)
         # Moments, or for a Dask fit in several chunks, delayed moments that stay on the cluster.
         self._tiles: list[Any] | None = None
         self._factor: Factor | None = None
         self._waiting: list[Array] = []
         self._waiting_rows = 0
+        # Sparse rows that are too wide for one tile, for as long as there are no others.
+        self._sparse: list[Any] = []
         self._sampling = spec.sampling(width)
         self._sample: Sample = ()
         self._calibrated = True
         self._calibration = Calibration(spec.false_alarm_rate)
         self._earlier_scores: tuple[Scored, ...] = ()
         self.learns = spec.method != "hashing"
-        self._model: Model | None = None if self.learns else hashing_model(spec, width, names)
+        self._model: Model | None = None if self.learns else hashing_model(spec, width, features)
 
     def __getstate__(self) -> dict[str, Any]:
         # A stored estimator must not give away input rows, so the scores that they gave stand in for the sample.
@@ -68,12 +77,25 @@ class BatchFit:
             "_tiles": [tile.compute() for tile in self._tiles or ()] if self._on_dask else self._tiles,
         }
 
-    def add_rows(self, rows: Any) -> None:
+    @property
+    def weight(self) -> float:
+        """Of all the rows."""
+        return self.count + self._extra if self._extra else self.count
+
+    def add_rows(self, rows: Any, weights: Array | None = None) -> None:
         """A NumPy array or CSR matrix. If it is refused, the fit is as before."""
         require_device(self.spec.device)
         count = rows.shape[0]
-        if isinstance(rows, np.ndarray) and count < slab_rows(self._tiling.width) // 2:
-            require_finite(rows)
+        if weights is None and self._stays_sparse(rows):
+            self._sparse.append(rows.copy())
+            self._keep(self._sampling.draw(rows, self.count, self.count + count))
+            self.count += count
+            return
+        self._summarise_sparse()
+        if weights is not None:
+            self._add_weighted(rows[weights > 0] if weights.min(initial=1) == 0 else rows, weights[weights > 0])
+        elif isinstance(rows, np.ndarray) and count < slab_rows(self._tiling.width) // 2:
+            has_gaps(rows)
             self._require_room(self.count + count)
             self.count += count
             if count:
@@ -86,27 +108,34 @@ class BatchFit:
             self._summarise(rows, self.count + count)
             self.count += count
 
-    def add_collection(self, array: Any) -> None:
-        """A Dask array of whole rows, read once."""
+    def add_collection(self, array: Any, weights: Array | None = None) -> None:
+        """A Dask array of whole rows, read once, or twice if gaps turn up in rows that were to be folded."""
         from hybridpca.cluster import dask_input
 
         self._summarise_waiting()
-        total = self.count + array.shape[0]
-        if not self._as_factor(total, np.nan_to_num(array.shape[0])):
-            self.count += self._reduce(array)
+        self._summarise_sparse()
+        if weights is not None:
+            if weights.any():
+                self._reduce(array, weights)
+                self._count(weights[weights > 0])
             return
-        part, sample = dask_input.fold_collection(array, self.budget, self.count, self.spec, self._seed())
-        if part is not None:
-            self._absorb(part)
-            self._keep(sample)
-            self.count += part.count
+        total = self.count + array.shape[0]
+        if self._as_factor(total, np.nan_to_num(array.shape[0])):
+            with suppress(Incomplete):
+                part, sample = dask_input.fold_collection(array, self.budget, self.count, self.spec, self._seed())
+                if part is not None:
+                    self._absorb(part)
+                    self._keep(sample)
+                    self.count += int(part.count)
+                return
+        self.count += self._reduce(array)
 
     def model(self) -> Model:
         """Its limits are not calibrated, which a user who only reduces rows need not wait for."""
-        if self._model is None or self._model.n_samples != self.count:
+        if self._model is None or self._solved_at != self.count:
             self._summarise_waiting()
             model = self._on_covariance(partial(solve, spec=self.spec, previous=self._model))
-            model = replace(model, feature_names=self._names)
+            model, self._solved_at = self.features.given_to(model), self.count
             self._model = with_map(model, self.spec, self._model, self._sample) if self.spec.method == "tsne" else model
             self._calibrated = self.spec.limits != "calibrated"
         return self._model
@@ -114,7 +143,8 @@ class BatchFit:
     def calibrated_model(self) -> Model:
         model = self.model()
         if not self._calibrated:
-            folds = self._on_covariance(partial(calibration_by_folds, spec=self.spec), model, self._sample)
+            by_folds = partial(calibration_by_folds, spec=self.spec, weight=self.weight / self.count)
+            folds = self._on_covariance(by_folds, model, self._sample)
             self._calibration = replace(folds, parts=self._earlier_scores).like(model).plus(*folds.parts)
             model = self._model = self._calibration.applied_to(model)
             self._calibrated = True
@@ -139,6 +169,11 @@ class BatchFit:
         memory.require_room(self._tiling, 0, memory.machine_room(), min(rows, self.budget or math.inf))
 
     def _on_covariance(self, task: Callable[..., Any], *others: object) -> Any:
+        if self._sparse:
+            from scipy.sparse import vstack
+
+            self._sparse = [vstack(self._sparse, "csr")] if len(self._sparse) > 1 else self._sparse
+            return task(SparseCovariance(self._sparse[0]), *others)
         if self._factor is not None:
             self._factor = thin(self._factor, self.budget, (*self._seed(), 1))
             if self._tiles is None and min(self.count, self._factor.n_rows) < self._tiling.width:
@@ -154,35 +189,93 @@ class BatchFit:
             lambda covariance: task(covariance, *others), self._tiles, self._tiling, [], lambda lazy: lazy.compute()
         )
 
+    def _stays_sparse(self, rows: Any) -> bool:
+        alone = bool(self._sparse) or not self.count
+        wide = len(self._tiling.tiles) > 1 and self.spec.n_components is not None
+        return wide and alone and rows.shape[0] > 0 and stays_sparse(rows)
+
+    def _summarise_sparse(self) -> None:
+        if self._sparse:
+            self._require_room(math.inf)
+        while self._sparse:
+            self._sum(self._sparse.pop())
+
+    def _add_weighted(self, rows: Any, weights: Array) -> None:
+        """Always exactly."""
+        if not (count := len(weights)):
+            return
+        factor = None
+        if self.budget is None and self.count + count < self._tiling.width:
+            with suppress(Incomplete):
+                factor = centre(rows, self.spec.precision, 0, weights)
+        if factor is None:
+            memory.require_room(self._tiling, 0, memory.machine_room())
+            self._sum(rows, weights)
+        else:
+            self._absorb(factor)
+        self._keep(self._sampling.draw(rows, self.count, self.count + count))
+        self._count(weights)
+
+    def _count(self, weights: Array) -> None:
+        self.count, self._extra = self.count + len(weights), self._extra + float(weights.sum()) - len(weights)
+
     def _summarise_waiting(self) -> None:
         if self._waiting:
             self._summarise(np.concatenate(self._waiting) if len(self._waiting) > 1 else self._waiting[0], self.count)
             self._waiting, self._waiting_rows = [], 0
 
     def _summarise(self, rows: Any, total: int) -> None:
-        count, width = rows.shape
+        count = rows.shape[0]
         if self._as_factor(total, count):
-            every, seed = total / self.budget if self.budget else 0, self._seed()
-            # Blocks of a fixed size, so that the sketch does not depend on the number of threads.
-            spans = slabs(count, block_rows(width, working_dtype(rows.dtype)))
-            jobs = [partial(fold, rows[s], every, self.spec.precision, (*seed, s.start), s.start) for s in spans]
-            self._absorb(join(*blas_threads.in_threads(jobs)))
+            self._fold(rows, total / self.budget if self.budget else 0)
         elif self._on_dask:
             import dask.array as da
 
             self._reduce(da.from_array(rows, chunks=("auto", -1), name=False, asarray=False))
             return
         else:
-            threads = max(1, min(blas_threads.current(), count // 256)) if count * width**2 > _THREADED_WORK else 1
-            shares = list(slabs(count, -(-count // threads)))
-            self._add_moments(
-                lambda tile: merge(
-                    *blas_threads.in_threads(
-                        [partial(summarise, rows[s], tile, self.spec.precision, s.start) for s in shares]
-                    )
+            self._sum(rows)
+        self._keep(self._sampling.draw(rows, total - count, total))
+
+    def _fold(self, rows: Any, every: float) -> None:
+        seed = self._seed()
+
+        def folded(span: slice) -> tuple[Factor | None, Array]:
+            """The complete rows, and the numbers of the others, which only moments can hold."""
+            how = every, self.spec.precision, (*seed, span.start), span.start
+            try:
+                return fold(rows[span], *how), np.arange(0)
+            except Incomplete:
+                complete, incomplete = by_completeness(block := dense(rows[span]))
+                has_gaps(block, span.start)
+                return fold(block[complete], *how) if len(complete) else None, span.start + incomplete
+
+        # Blocks of a fixed size, so that the sketch does not depend on the number of threads.
+        size = block_rows(rows.shape[1], working_dtype(rows.dtype))
+        parts, left = zip(
+            *blas_threads.in_threads([partial(folded, s) for s in slabs(rows.shape[0], size)]), strict=True
+        )
+        incomplete = np.concatenate(left)
+        for span in slabs(len(incomplete), size):
+            memory.require_room(self._tiling, 0, memory.machine_room())
+            self._sum(rows[incomplete[span]])
+        if any(parts):
+            self._absorb(join(*filter(None, parts)))
+
+    def _sum(self, rows: Any, weights: Array | None = None) -> None:
+        count, width = rows.shape
+        threads = max(1, min(blas_threads.current(), count // 256)) if count * width**2 > _THREADED_WORK else 1
+        shares = list(slabs(count, -(-count // threads)))
+        self._add_moments(
+            lambda tile: merge(
+                *blas_threads.in_threads(
+                    [
+                        partial(summarise, rows[s], tile, self.spec.precision, s.start, part_of(weights, s))
+                        for s in shares
+                    ]
                 )
             )
-        self._keep(self._sampling.draw(rows, total - count, total))
+        )
 
     def _keep(self, sample: Sample) -> None:
         self._sample = self._sampling.pool(self._sample, sample)
@@ -205,7 +298,7 @@ class BatchFit:
         new = map(of_tile, self._tiling.tiles)
         self._tiles = list(new) if self._tiles is None else list(map(combine, self._tiles, new))
 
-    def _reduce(self, array: Any) -> int:
+    def _reduce(self, array: Any, weights: Array | None = None) -> int:
         """Add a Dask array to the moments, and return its number of rows."""
         from hybridpca.cluster import dask_input
 
@@ -213,10 +306,10 @@ class BatchFit:
         room = (client and dask_input.cluster_room(client)) or memory.machine_room()
         memory.require_room(self._tiling, 0, room)
         homes = sorted(client.nthreads()) if memory.needs(self._tiling, 0, room).spread else []
-        before = self.count - self._waiting_rows - (self._factor.count if self._factor else 0)
+        before = self.weight - self._waiting_rows - (self._factor.count if self._factor else 0)
         tiles, count, sample = dask_input.summarise_collection(
-            array, self._tiling, self.spec, self.count, self._tiles, homes
+            array, self._tiling, self.spec, self.count, self._tiles, homes, weights
         )
         self._keep(sample)
         self._tiles = tiles if count else None
-        return count - before
+        return round(count - before)

@@ -27,15 +27,17 @@ def opaque(value: object) -> Any:
     return dask.delayed(value, name=f"value-{uuid4().hex}", traverse=False)
 
 
-def scatter_array(tiles: Sequence[Any], tiling: Tiling) -> Any:
+def scatter_array(tiles: Sequence[Any], tiling: Tiling, sides: Sequence[Any]) -> Any:
     """The (features, features) Dask array of moments given tile by tile, as futures or delayed values.
 
     It is the covariance times the rows less one: unscaled, most chunks are views of the tiles and take no memory.
+    `sides` are the marginals of the tiles on the diagonal.
     """
     sizes = [span.stop - span.start for span in tiling.spans]
     chunks: dict[tuple[int, int], Any] = {}
     for (down, across), tile in zip(tiling.positions, tiles, strict=True):
-        chunk = da.from_delayed(dask.delayed(Moments.matrix)(tile), (sizes[down], sizes[across]), np.float64)
+        matrix = dask.delayed(Moments.matrix)(tile, *([] if down == across else [sides[down], sides[across]]))
+        chunk = da.from_delayed(matrix, (sizes[down], sizes[across]), np.float64)
         chunks[across, down] = chunk.T
         chunks[down, across] = chunk
     spans = range(len(sizes))
@@ -50,10 +52,11 @@ def on_tiles(
     With one chunk it is one Dask task. With several, the workers multiply and the caller does the rest.
     """
     tiles = [opaque(tile) if isinstance(tile, Moments) else tile for tile in tiles]
-    scatter = scatter_array(tiles, tiling)
     diagonal = [tile for tile, (down, across) in zip(tiles, tiling.positions, strict=True) if down == across]
+    sides = list(map(dask.delayed(Moments.marginals), diagonal))
+    scatter = scatter_array(tiles, tiling, sides)
     if len(tiles) > 1:
-        marginals = dask.delayed(joined_marginals)(*map(dask.delayed(Moments.marginals), diagonal))
+        marginals = dask.delayed(joined_marginals)(*sides)
         marginals, *values = compute(dask.delayed(list)([marginals, *others]))
         return task(_ChunkedCovariance(marginals, scatter, tiling, compute), *values)
     on_chunk = dask.delayed(partial(_on_chunk, task), name=f"solve-{uuid4().hex}")

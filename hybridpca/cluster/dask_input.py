@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import getitem
 from typing import Any
 
 import dask
@@ -16,12 +17,13 @@ from hybridpca.cluster.covariance import opaque
 from hybridpca.cluster.memory import Room
 from hybridpca.core import blas_threads
 from hybridpca.core.factor import Factor, join
+from hybridpca.core.features import Features
 from hybridpca.core.folding import Seed, fold
-from hybridpca.core.moments import Moments, merge
+from hybridpca.core.moments import Moments, merge, merge_onto
 from hybridpca.core.rows import Array, as_rows, working_dtype
 from hybridpca.core.sample import PLACES_APART, Sample, Sampling
 from hybridpca.core.spec import PCASpec
-from hybridpca.core.summarise import accumulate
+from hybridpca.core.summarise import summarise
 from hybridpca.core.tiling import Tile, Tiling
 from hybridpca.errors import InputError
 
@@ -39,6 +41,15 @@ def whole_rows(collection: Any) -> Any:
             "features. Reshape it, or call compute_chunk_sizes()."
         )
     return array if array.numblocks[1] == 1 else array.rechunk({1: -1})
+
+
+def encoded_rows(frame: Any, features: Features) -> Any:
+    """A Dask data frame with categories, as a Dask array of features."""
+    import dask.array as da
+
+    width, encode = len(features.names or ()), dask.delayed(partial(Features.rows, features), name="encode")
+    parts = (da.from_delayed(encode(part, width), (np.nan, width), np.float64) for part in frame.to_delayed())
+    return da.concatenate(list(parts))
 
 
 def map_rows(array: Any, function: Callable[[Any], Array], width: int) -> Any:
@@ -70,13 +81,24 @@ def fold_collection(
 
 
 def summarise_collection(
-    array: Any, tiling: Tiling, spec: PCASpec, earlier_rows: int, earlier: Sequence[Any] | None, homes: Sequence[str]
-) -> tuple[list[Any], int, Sample]:
+    array: Any,
+    tiling: Tiling,
+    spec: PCASpec,
+    earlier_rows: int,
+    earlier: Sequence[Any] | None,
+    homes: Sequence[str],
+    weights: Array | None,
+) -> tuple[list[Any], float, Sample]:
     """Moments for each tile, their count, and a sample, reading each chunk once.
 
     Several tiles stay where they are made. With `homes`, they are dealt to those workers.
     """
     chunks, precision = array.to_delayed().ravel(), spec.precision
+    parts = [None] * len(chunks)
+    if weights is not None:
+        cut = np.split(weights, np.cumsum(array.chunks[0])[:-1])
+        chunks = [dask.delayed(getitem)(chunk, opaque(part > 0)) for chunk, part in zip(chunks, cut, strict=True)]
+        parts = [opaque(part[part > 0]) for part in cut]
     sample = _sample(array, chunks, spec, earlier_rows)
     tiles: list[Any] = []
     for index, tile in enumerate(tiling.tiles):
@@ -85,10 +107,10 @@ def summarise_collection(
         add = dask.delayed(partial(_add_chunk, tile=tile, precision=precision), name="summarise")
         if homes or len(tiling.tiles) >= _TILES_FOR_CHAINS:
             with dask.annotate(**{"workers": [homes[index % len(homes)]]} if homes else {}):
-                for chunk in chunks:
-                    total = add(total, chunk)
+                for chunk, part in zip(chunks, parts, strict=True):
+                    total = add(total, chunk, part)
         else:
-            total = _tree(merge, [*(add(None, chunk) for chunk in chunks), total])
+            total = _tree(merge, [*(add(None, *pair) for pair in zip(chunks, parts, strict=True)), total])
         tiles.append(total)
     with _cores_shared_by_tasks(array):
         if len(tiles) == 1:
@@ -130,9 +152,11 @@ def _combine_present(combine: Callable[..., Any], *parts: Any) -> Any:
     return combine(*present) if present else None
 
 
-def _add_chunk(earlier: Moments | None, chunk: Any, tile: Tile, precision: str) -> Moments | None:
+def _add_chunk(
+    earlier: Moments | None, chunk: Any, weights: Array | None, tile: Tile, precision: str
+) -> Moments | None:
     rows = as_rows(chunk)
-    return accumulate(earlier, rows, tile, precision) if rows.shape[0] else earlier
+    return merge_onto(earlier, summarise(rows, tile, precision, 0, weights)) if rows.shape[0] else earlier
 
 
 def _fold_chunk(
@@ -144,7 +168,7 @@ def _fold_chunk(
     return fold(values, total / budget if budget else 0, precision, seed) if values.shape[0] else None
 
 
-def _count(moments: Moments | None) -> int:
+def _count(moments: Moments | None) -> float:
     return 0 if moments is None else moments.count
 
 

@@ -67,6 +67,8 @@ class Site:
         self.spread = memory.needs(self.tiling, panes, workers.room).spread
         self.thin_rows = memory.thin_rows(width, self.spread) if width > _ALWAYS_DENSE_WIDTH else 0
         self.most_factor_rows = max(memory.most_factor_rows(width), self.thin_rows)
+        # Until a job says that rows may have gaps, nothing looks for them before they are folded.
+        self.expects_gaps = False
         self._seeds = self._tallies = 0
         self._turn = counter()
         self.sampling = spec.sampling(width)

@@ -12,7 +12,7 @@ from hybridpca.cluster import memory
 from hybridpca.core import blas_threads
 from hybridpca.core.accuracy import first_budget
 from hybridpca.core.folding import fold
-from hybridpca.core.rows import require_finite
+from hybridpca.core.rows import has_gaps
 from hybridpca.core.solve import solve_whole
 from hybridpca.core.spec import PCASpec
 from hybridpca.core.summarise import summarise
@@ -50,7 +50,7 @@ def measure(width: int, spec: PCASpec, dtype: str) -> Costs:
     spec = replace(spec, n_components=min(spec.fixed_count, measured)) if spec.fixed_count else spec
 
     def take() -> None:
-        require_finite(rows)
+        has_gaps(rows)
         np.copyto(before, rows)
 
     def run() -> Costs:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
+
 from hybridpca.cluster.site import Here, Placed, SamplePart, Site
 from hybridpca.cluster.workers import Ref, Workers
 from hybridpca.core.factor import Factor, condense
 from hybridpca.core.folding import BatchFolder, Seed, fold
 from hybridpca.core.moments import Moments, merge_onto
-from hybridpca.core.rows import Array
+from hybridpca.core.rows import Array, Incomplete, by_completeness
 from hybridpca.core.sample import Sample, Sampling
 from hybridpca.core.sketch import absorb, thin
 from hybridpca.core.summarise import accumulate
@@ -109,8 +111,7 @@ class Tally:
         if self._budget is None and self._every <= 1 and self.count >= site.thin_rows:
             tasks = self._add_moments(worker, summarise_block, block, selection, site.spec.precision)
         else:
-            part = submit(fold_block, block, selection, self._every, site.spec.precision, site.seed(), worker=worker)
-            tasks = self._absorb(worker, part, count / max(self._every, 1))
+            tasks = self._add_rows(worker, block, selection, count, here)
         if here is not None and isinstance(selection, slice):
             self._draw_here(here[selection])
         elif self._sampling.wants(place, count, self.count):
@@ -119,9 +120,31 @@ class Tally:
             tasks = [*tasks, self._samples[worker]]
         return tasks
 
+    def _add_rows(self, worker: int, block: Ref, selection: Selection, count: int, here: Array | None) -> list[Ref]:
+        """To the factor, but for rows with gaps, which only moments can hold."""
+        site, workers, tasks = self._site, self._site.workers, []
+        if site.expects_gaps:
+            complete, incomplete = (
+                workers.fetch(workers.submit(split_by_gaps, block, selection, worker=worker))
+                if here is None
+                else split_by_gaps(here, selection)
+            )
+            if len(incomplete):
+                tasks = self._add_moments(worker, summarise_block, block, incomplete, site.spec.precision)
+                selection, count = complete, len(complete)
+        if not count:
+            return tasks
+        part = workers.submit(
+            fold_block, block, selection, self._every, site.spec.precision, site.seed(), worker=worker
+        )
+        return [*tasks, *self._absorb(worker, part, count / max(self._every, 1))]
+
     def fold_here(self, rows: Array) -> bool:
         """Add rows that are in this process, if folding them here costs less than copying them for a worker would."""
-        if not self._here.add(rows, self._every):
+        try:
+            if not self._here.add(rows, self._every):
+                return False
+        except Incomplete:
             return False
         self.count += len(rows)
         self._draw_here(rows)
@@ -192,6 +215,10 @@ def _pooled(workers: Workers, sampling: Sampling, parts: Sequence[SamplePart]) -
 
 def summarise_block(earlier: Moments | None, tile: Tile, rows: Array, selection: Selection, precision: str) -> Moments:
     return accumulate(earlier, rows[selection], tile, precision)
+
+
+def split_by_gaps(rows: Array, selection: Selection) -> list[Array]:
+    return [np.arange(len(rows))[selection][part] for part in by_completeness(rows[selection])]
 
 
 def fold_block(rows: Array, selection: Selection, every: float, precision: str, seed: Seed) -> Factor:

@@ -9,7 +9,6 @@ import numpy as np
 
 from hybridpca.core.rows import Array
 
-
 _SIZES = [1 << power for power in range(19, 25)]
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridpca.core.moments import Marginals, Moments, marginals_of, split_sum
-from hybridpca.core.rows import Array, dense, require_finite
+from hybridpca.core.rows import Array, dense, require_complete
 from hybridpca.core.summarise import TOO_LARGE, near_mean, product_dtype, summarise
 from hybridpca.core.tiling import Tile
 from hybridpca.errors import InputError
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 class Factor:
     """Never changed once made. The fields are as in `Moments`; `squares` is the scatter's exact diagonal."""
 
-    count: int
+    count: float
     mean: Array
     mean_tail: Array
     squares: Array
@@ -58,21 +58,24 @@ def even_piece(rows: Array, counts: Array, trace: float) -> Piece:
     return Piece(rows, np.outer([1, trace / counts.sum()], counts))
 
 
-def centre(rows: Any, precision: str, first_row: int = 0) -> Factor:
+def centre(rows: Any, precision: str, first_row: int = 0, weights: Array | None = None) -> Factor:
     """The exact factor of `rows` (at least one row, features): a centred copy."""
     values, dtype = dense(rows), product_dtype(rows.dtype, precision)
-    require_finite(values, first_row)
+    require_complete(values, first_row)
     with np.errstate(over="ignore", invalid="ignore"):
         origin = near_mean(values)
         centred = np.subtract(values, origin, order="C")
-        shift = centred.mean(axis=0, dtype=np.float64)
+        shift = centred.mean(axis=0, dtype=np.float64) if weights is None else weights @ centred / weights.sum()
         centred -= shift.astype(centred.dtype)
+        if weights is not None:
+            centred *= np.sqrt(weights[:, None])
         squares = _column_squares(centred)
     if not np.isfinite(squares.sum()):
         raise InputError(TOO_LARGE)
-    piece = even_piece(narrowed(centred, squares, dtype), np.ones(len(values)), squares.sum())
+    counts, count = (np.ones(len(values)), len(values)) if weights is None else (weights, float(weights.sum()))
+    piece = even_piece(narrowed(centred, squares, dtype), counts, squares.sum())
     mean, tail = split_sum(origin.astype(np.float64), shift)
-    return Factor(len(values), mean, tail, squares, (piece,), float(np.finfo(dtype).eps), np.zeros(2))
+    return Factor(count, mean, tail, squares, (piece,), float(np.finfo(dtype).eps), np.zeros(2))
 
 
 def narrowed(rows: Array, squares: Array, dtype: np.dtype[Any]) -> Array:

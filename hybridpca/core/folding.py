@@ -10,7 +10,7 @@ import numpy as np
 
 from hybridpca.core.factor import Factor, centre, even_piece, join, narrowed
 from hybridpca.core.moments import split_sum
-from hybridpca.core.rows import LARGEST, Array, block_rows, dense, require_finite, slabs, working_dtype
+from hybridpca.core.rows import LARGEST, Array, block_rows, dense, require_complete, slabs, working_dtype
 from hybridpca.core.summarise import TOO_LARGE, loses_range, near_mean, product_dtype
 from hybridpca.errors import InputError
 
@@ -77,7 +77,7 @@ class OpenFold:
         self._sizes, self._sign_sums = np.zeros((2, buckets))
 
     def add(self, rows: Array, first_row: int = 0) -> None:
-        """Rows that are not finite are refused, and leave no trace."""
+        """Rows that raise an error leave no trace."""
         from hybridpca.core.kernels import fold_rows
 
         if not self.count:
@@ -96,7 +96,7 @@ class OpenFold:
             fold_rows(values, origin, members, signs.astype(dtype), before, folded, totals[0], totals[1])
             if not loses_range(totals[1], folded) and totals[1].max() < LARGEST**2:
                 break
-            require_finite(rows, first_row)
+            require_complete(rows, first_row)
         else:
             raise InputError(TOO_LARGE)
         self._folded, self._spare, self.count = folded, before, self.count + len(rows)
@@ -128,7 +128,7 @@ class BatchFolder:
         self.nbytes = 0
 
     def add(self, rows: Array, every: float) -> bool:
-        """Whether the batch was taken. If it is not finite, it is refused."""
+        """Whether the batch was taken. One with gaps raises `Incomplete`."""
         count = len(rows)
         if every < _ROWS_A_BUCKET or count < _ROWS_A_BUCKET * _LEAST_FOLDED_ROWS or rows.size < _LEAST_BATCH_VALUES:
             return False

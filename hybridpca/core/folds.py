@@ -43,7 +43,8 @@ def calibration_by_folds(
     """`weight` is that of a sampled row in the covariance."""
     if model.n_samples < FEWEST_ROWS or not any(samples):
         return Calibration(spec.false_alarm_rate)
-    rows = spec.sampling(len(model.mean)).rows(*samples) - model.mean
+    rows = spec.sampling(len(model.mean)).rows(*samples)
+    rows = (model.filled(rows) if model.present.size else rows) - model.mean
     return Calibration(spec.false_alarm_rate, (held_out(model, _statistics(covariance, model, rows, weight)),))
 
 

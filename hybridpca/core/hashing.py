@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from hybridpca.core.features import Features
 from hybridpca.core.model import NO_LIMIT, Convergence, Limits, Model
-from hybridpca.core.rows import Array, Names, dense, require_finite, slabs, working_dtype
+from hybridpca.core.rows import Array, dense, has_gaps, slabs, working_dtype
 from hybridpca.core.scoring import Reduced
 from hybridpca.core.shares import in_shares
 from hybridpca.core.spec import PCASpec
@@ -20,7 +21,7 @@ _SLAB_VALUES = 1 << 20
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class HashingModel(Model):
-    """Learns nothing, so it has no principal components, and its SPE and T2 are NaN.
+    """Learns nothing, so it has no principal components, and its SPE and T2 are NaN. Missing values add nothing.
 
     Attributes:
         signs: (features,) 1 or -1.
@@ -69,11 +70,12 @@ class HashingModel(Model):
             folded[:, : len(signs) - whole] += block[:, whole:] * signs[whole:]
             folded.take(self._members, axis=1, mode="clip").sum(axis=1, out=hashed[slab])
             if not np.isfinite(hashed[slab]).all():
-                require_finite(block, share.start + slab.start)
-                raise InputError(f"Some values are so large that their sums overflow {hashed.dtype}. Rescale them.")
+                if not has_gaps(block, share.start + slab.start):
+                    raise InputError(f"Some values are so large that their sums overflow {hashed.dtype}. Rescale them.")
+                self._fill(np.where(np.isfinite(block), block, 0), hashed[slab], slice(0, len(block)))
 
 
-def hashing_model(spec: PCASpec, width: int, names: Names | None) -> HashingModel:
+def hashing_model(spec: PCASpec, width: int, features: Features) -> HashingModel:
     columns, rng = spec.most_components(width), np.random.default_rng(spec.seed)
     # Features a period apart always share a column. A prime is the least likely to be the spacing of like features.
     period = min(width, _prime_up_to(columns * max(2, math.ceil(_LEAST_PERIOD / columns))))
@@ -88,7 +90,8 @@ def hashing_model(spec: PCASpec, width: int, names: Names | None) -> HashingMode
         n_samples=0,
         limits=Limits(NO_LIMIT, NO_LIMIT),
         convergence=Convergence("none", 0, 0.0),
-        feature_names=names,
+        feature_names=features.names,
+        encoding=features.encoding,
     )
 
 

@@ -85,4 +85,5 @@ def _units(marginals: Marginals) -> Array:
 def whitener(correlation: Array) -> Array:
     """The symmetric matrix that gives every direction unit variance, and so leaves each feature most like itself."""
     variances, directions = np.linalg.eigh(correlation)
-    return np.asarray(directions / np.sqrt(np.maximum(variances, 0) + _RIDGE) @ directions.T)
+    # Covariances of different rows, as with gaps, can give negative variances. None so small can then be believed.
+    return np.asarray(directions / np.sqrt(np.maximum(variances, -min(variances[0], 0)) + _RIDGE) @ directions.T)

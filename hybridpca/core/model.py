@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -9,8 +10,11 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 
 from hybridpca.core.contributions import contributions, moved_constants, top_features
+from hybridpca.core.encoding import Encoding
+from hybridpca.core.features import Features
+from hybridpca.core.gaps import FEWEST_VALUES
 from hybridpca.core.lags import lagged, last_rows
-from hybridpca.core.rows import Array, Names, as_rows, by_name, dense, numbered_names, require_finite, working_dtype
+from hybridpca.core.rows import Array, Names, as_rows, dense, numbered_names, working_dtype
 from hybridpca.core.scoring import Projector, Reduced, Scores
 from hybridpca.errors import InputError, SettingError
 
@@ -54,10 +58,13 @@ class Model:
         whitener: (features, features); a centred row times this has the squared norm `distance`. It may be empty.
         constants: (2, some features), those that were constant and how far each may move. It may be empty.
         rotation: (components, components), which aligns the output with the previous model's. It may be empty.
+        present: (features,) how many of its rows had each feature. It is empty if none had a gap.
+        empty_rows: how many of `n_samples` had no value at all.
         lags: how many earlier rows stand beside each row. The arrays then have `lags + 1` times the features.
         drift: the largest angle between the components' subspace and the previous model's, in degrees.
         spe_noise: the SPE that rounding alone can make.
         accuracy: for a sketch, the estimated share that it captures of what the exact components would.
+        encoding: the columns of categories, whose flags are the last features, and what stands for a missing value.
         version: its number in a store or a stream; 0 if it has none.
         window_start, window_end: the half-open window that it was fitted on; None for a batch fit.
         refreshed_at: for a refresh between window ends, the time or row number up to which it has seen rows.
@@ -72,6 +79,7 @@ class Model:
         "whitener",
         "constants",
         "rotation",
+        "present",
     )
 
     mean: Array
@@ -88,11 +96,14 @@ class Model:
     whitener: Array = field(default_factory=lambda: ABSENT)
     constants: Array = field(default_factory=lambda: ABSENT)
     rotation: Array = field(default_factory=lambda: ABSENT)
+    present: Array = field(default_factory=lambda: ABSENT)
+    empty_rows: int = 0
     lags: int = 0
     drift: float | None = None
     accuracy: float = 1.0
     whiten: bool = False
     feature_names: Names | None = None
+    encoding: Encoding = field(default_factory=Encoding)
     version: int = 0
     window_start: Bound = None
     window_end: Bound = None
@@ -123,6 +134,15 @@ class Model:
         return len(self.mean) // (self.lags + 1)
 
     @property
+    def features(self) -> Features:
+        return Features(self.feature_names, self.encoding)
+
+    @property
+    def columns(self) -> Names:
+        """Of the input, in the order of `contributions`. A column of categories makes several features."""
+        return self.features.columns or numbered_names(self.n_features)
+
+    @property
     def n_components(self) -> int:
         return len(self.components)
 
@@ -137,6 +157,11 @@ class Model:
         return self.whitener.size > 0
 
     @property
+    def missing_values(self) -> int:
+        """In the rows that it was fitted on."""
+        return round(self.n_samples * self.present.size - float(self.present.sum()))
+
+    @property
     def residual_variance(self) -> float:
         return max(self.total_variance - float(self.explained_variance.sum()), 0)
 
@@ -149,7 +174,7 @@ class Model:
 
     @np.errstate(all="ignore")
     def transform(self, X: Any, before: Any = None) -> Array:
-        """(rows, features) to (rows, components), or one row to one. Data frames are matched by name.
+        """(rows, features) to (rows, components), or one row to one. Data frames and records go by name.
 
         With lags, the rows must be in order, and `before` has those that came before them.
         """
@@ -164,16 +189,16 @@ class Model:
         return Scores(*(column[0] for column in vars(scores).values())) if single else scores
 
     def contributions(self, X: Any, before: Any = None) -> Array:
-        """(rows, features): each feature's share of each row's score."""
+        """(rows, columns): each column's share of each row's score."""
         self._require("has no scores to share out", self.method != "hashing")
         rows, single, _ = self._prepared(X, before)
-        require_finite(dense(rows))
-        shares = contributions(self, rows)
+        shares = contributions(self, self._judged(rows))
         return np.asarray(shares[0]) if single else shares
 
     @np.errstate(all="ignore")
     def score_rows(self, rows: Any, unready: int = 0) -> Scores:
         """For checked rows that have their lags beside them. The first `unready` lack some, and cannot alarm."""
+        rows = self._judged(rows)
         components, spe, t2, distance = self.reduce(rows, statistics=True)
         limits = self.limits
         score = distance / limits.distance if self.weighs_residual else np.fmax(t2 / limits.t2, spe / limits.spe)
@@ -184,6 +209,10 @@ class Model:
         if unready:
             alarm[:unready] = False
         return Scores(components, spe, t2, alarm, score, top_features(self, rows, alarm))
+
+    def filled(self, rows: Any) -> Array:
+        """Checked rows as they are scored, with the likeliest values in their gaps."""
+        return self.projector(rows.dtype).filler.filled(self._judged(rows))
 
     def statistics(self, scores: Scores) -> Array:
         """(rows, statistics): the ones that have limits in force."""
@@ -206,8 +235,24 @@ class Model:
 
     @cached_property
     def names(self) -> Array:
-        """Of the features, as alarms give them."""
-        return np.array(self.feature_names or numbered_names(self.n_features), object)
+        """Of the columns, as alarms give them."""
+        return np.array(self.columns, object)
+
+    @cached_property
+    def _takes_arrays_as_given(self) -> bool:
+        return not self.encoding.sentinels
+
+    @cached_property
+    def _unknown(self) -> Array:
+        return np.flatnonzero(self.present < FEWEST_VALUES)
+
+    def _judged(self, rows: Any) -> Any:
+        """A feature of which the model has seen too little cannot be out of the ordinary."""
+        if not len(self._unknown):
+            return rows
+        rows = np.array(dense(rows), working_dtype(rows.dtype))
+        rows[:, self._unknown] = self.mean[self._unknown]
+        return rows
 
     @cached_property
     def _fits_float32(self) -> bool:
@@ -238,13 +283,14 @@ class Model:
 
     def _prepared(self, X: Any, before: Any) -> tuple[Any, bool, int]:
         """Checked rows with their lags, whether `X` is a single row, and how many rows lack some lags."""
-        single = (X.ndim if isinstance(X, np.ndarray) else np.ndim(X)) == 1
-        rows = as_rows(self._one_row(X) if single else by_name(X, self.feature_names), self.n_features)
+        if type(X) is np.ndarray and self._takes_arrays_as_given:
+            rows = as_rows(X[None] if (single := X.ndim == 1) else X, self.n_features)
+        else:
+            rows = self.features.rows(_as_table(X) if (single := _is_one_row(X)) else X, self.n_features)
         if not self.lags:
             return rows, single, 0
-        require_finite(dense(rows))
         if before is not None:
-            before = last_rows(as_rows(by_name(before, self.feature_names), self.n_features), None, self.lags)
+            before = last_rows(self.features.rows(before, self.n_features), None, self.lags)
         unready = self.lags - (0 if before is None else len(before))
         if 0 < rows.shape[0] <= unready:
             raise InputError(
@@ -253,12 +299,21 @@ class Model:
             )
         return lagged(rows, before, self.lags), single, unready
 
-    def _one_row(self, row: Any) -> Any:
-        # A pandas Series carries its feature names in its index.
-        return by_name(row.to_frame().T, self.feature_names) if hasattr(row, "to_frame") else np.asarray(row)[None]
-
     def projector(self, row_type: np.dtype[Any]) -> Projector:
         if row_type not in self._projectors:
             dtype = working_dtype(row_type) if self._fits_float32 else np.dtype(np.float64)
             self._projectors[row_type] = Projector(self, dtype)
         return self._projectors[row_type]
+
+
+def _is_one_row(X: Any) -> bool:
+    if isinstance(X, Mapping):
+        return not any(map(np.ndim, X.values()))
+    return not (isinstance(X, list) and X and isinstance(X[0], Mapping)) and np.ndim(X) == 1
+
+
+def _as_table(row: Any) -> Any:
+    # A pandas Series carries its names in its index.
+    return (
+        row.to_frame().T if hasattr(row, "to_frame") else [row] if isinstance(row, Mapping) else np.asarray(row)[None]
+    )

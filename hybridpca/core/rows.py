@@ -15,6 +15,13 @@ Names: TypeAlias = tuple[str, ...]
 BLOCK_BYTES = 64 << 20
 _BLOCK_ROWS = (1024, 1 << 16)
 LARGEST = 1e140
+TOO_LARGE_A_VALUE = (
+    f"but a value must be below {LARGEST}, or squares would overflow. Rescale it, or mark it as missing."
+)
+
+
+class Incomplete(Exception):
+    """Rows have gaps, which the fast path that met them leaves to another."""
 
 
 def is_sparse(rows: Any) -> bool:
@@ -94,17 +101,23 @@ def by_name(table: Any, features: Names | None) -> Any:
     return table[list(features)]
 
 
+def unmasked(table: Any) -> Array:
+    """A masked array with NaN for its masked values."""
+    return np.asarray(table.astype(working_dtype(table.dtype)).filled(np.nan))
+
+
 def as_rows(table: Any, width: int | None = None) -> Any:
     """A numeric (rows, features) array or CSR matrix, without a copy where possible."""
     if type(table) is np.ndarray and table.dtype.kind == "f" and table.shape[1:] == (width,):
         return table
     if np.ma.is_masked(table):
-        raise InputError("The rows have masked values, but every value must be present. Fill them first.")
+        table = unmasked(table)
     # A pandas frame gives its values several times faster than NumPy can ask for them.
     rows = table.tocsr() if is_sparse(table) else np.asarray(table.to_numpy() if hasattr(table, "iloc") else table)
     if rows.dtype.kind == "O":
         try:
-            rows = rows.astype(np.float64)
+            # pandas.NA is no number.
+            rows = table.to_numpy(np.float64, na_value=np.nan) if hasattr(table, "iloc") else rows.astype(np.float64)
         except (TypeError, ValueError) as error:
             raise InputError(f"Features must be numbers ({error}). Drop or encode that column.") from None
     if rows.dtype.kind not in "fiub":
@@ -116,18 +129,20 @@ def as_rows(table: Any, width: int | None = None) -> Any:
     return rows
 
 
-def first_gap(rows: Array) -> tuple[int, int] | None:
-    """Row and column of the first value that is NaN, infinite, or too large to square."""
-    if rows.dtype.kind != "f" or not rows.size:
-        return None
+def is_plain(rows: Array) -> bool:
+    """True for nearly all rows that have no gap and no value too large, and faster than a test of each value."""
     with np.errstate(all="ignore"):
-        # One product clears nearly all rows, and faster than a test of each value.
-        if rows.dtype.itemsize >= 4 and _sum_of_squares(rows) < LARGEST**2:
-            return None
-        usable = np.abs(rows) < np.float64(LARGEST)
-    if usable.all():
+        return rows.dtype.kind != "f" or (rows.dtype.itemsize >= 4 and _sum_of_squares(rows) < LARGEST**2)
+
+
+def first_too_large(rows: Array) -> tuple[int, int] | None:
+    """Row and column of the first finite value whose square could overflow."""
+    if rows.dtype.itemsize <= 4:
         return None
-    row, column = np.argwhere(~usable)[0]
+    sizes = np.abs(rows)
+    if not (large := (sizes >= LARGEST) & (sizes < np.inf)).any():
+        return None
+    row, column = np.argwhere(large)[0]
     return int(row), int(column)
 
 
@@ -139,9 +154,21 @@ def _sum_of_squares(rows: Array) -> float:
     return float(np.einsum("ij,ij->", rows, rows))
 
 
-def require_finite(rows: Array, first_row: int = 0) -> None:
-    if gap := first_gap(rows):
-        raise InputError(
-            f"Row {first_row + gap[0]}, column {gap[1]} is {rows[gap]}, but features cannot be NaN, infinity, "
-            f"or so large that their squares overflow ({LARGEST}). Fill or drop such values first."
-        )
+def has_gaps(rows: Array, first_row: int = 0) -> bool:
+    """Whether any value is NaN or infinite, and so missing. One that is too large is refused."""
+    if is_plain(rows):
+        return False
+    if place := first_too_large(rows):
+        raise InputError(f"Row {first_row + place[0]}, column {place[1]} is {rows[place]}, {TOO_LARGE_A_VALUE}")
+    return not np.isfinite(rows).all()
+
+
+def require_complete(rows: Array, first_row: int = 0) -> None:
+    if has_gaps(rows, first_row):
+        raise Incomplete
+
+
+def by_completeness(rows: Array) -> tuple[Array, Array]:
+    """The numbers of the rows without gaps, and of those with some."""
+    complete = np.ones(len(rows), bool) if is_plain(rows) else np.isfinite(rows).all(axis=1)
+    return np.flatnonzero(complete), np.flatnonzero(~complete)

@@ -1,14 +1,17 @@
 """Rows through a model: components, SPE and T2, in one pass over slabs that stay in cache."""
 
 import math
+import weakref
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hybridpca.core.rows import Array, dense, require_finite, scratch_like, slabs
+from hybridpca.core.filling import Filler
+from hybridpca.core.rows import Array, Incomplete, dense, require_complete, scratch_like, slabs
 from hybridpca.core.shares import in_shares
+from hybridpca.core.sparse import shifted, stays_sparse
 
 if TYPE_CHECKING:
     from hybridpca.core.model import Limits, Model
@@ -49,6 +52,7 @@ class Projector:
 
     def __init__(self, model: "Model", dtype: np.dtype[Any]):
         mean, scale, components, variances = model.mean, model.scale, model.components, model.explained_variance
+        self._model = weakref.proxy(model)
         self._dtype, self._cancelling = dtype, _CANCELLING_SHARE[dtype]
         self._origin = mean.astype(dtype)
         self._weights = None if (scale == 1).all() else (1 / scale).astype(dtype)
@@ -67,28 +71,36 @@ class Projector:
         self._whitener = (scale[:, None] * model.whitener).astype(dtype) if model.weighs_residual else None
         self._tail_whitened = _NONE if self._whitener is None else self._tail @ self._whitener
 
+    @cached_property
+    def filler(self) -> Filler:
+        return Filler(self._model)
+
     def project(self, rows: Any, statistics: bool) -> Reduced:
         """The components are unwhitened and unaligned."""
         count, width = rows.shape
+        if type(rows) is not np.ndarray and self._whitener is None and stays_sparse(rows):
+            return self._project_sparse(rows, statistics)
         if count <= _FEW_ROWS:
             centred = self._centred(rows, None)
             norms, distance = (np.vecdot(centred, centred), self._distance(centred)) if statistics else (None, _NONE)
-            return Reduced(*self._finish(rows, 0, centred @ self._basis, norms), distance)
+            try:
+                return Reduced(*self._finish(rows, 0, centred @ self._basis, norms), distance)
+            except Incomplete:
+                return self.project(self.filler.filled(rows), statistics)
         spe, t2 = np.empty((2, count if statistics else 0))
         distance = _NONE if self._whitener is None else np.empty_like(spe)
         reduced = Reduced(np.empty((count, self._count), self._dtype), spe, t2, distance)
-        in_shares(count, width, partial(self._fill, rows, *reduced))
+        in_shares(count, width, partial(self._project_share, rows, *reduced))
         return reduced
 
     @np.errstate(all="ignore")
-    def _fill(self, rows: Any, projected: Array, spe: Array, t2: Array, distance: Array, share: slice) -> None:
+    def _project_share(self, rows: Any, projected: Array, spe: Array, t2: Array, distance: Array, share: slice) -> None:
         size = max(_LEAST_SLAB_ROWS, _CACHED_VALUES // rows.shape[1])
         scratch = scratch_like(rows, (min(size, share.stop - share.start), rows.shape[1]), self._dtype)
         # Several slabs are finished together, since each small step has to wait for the GIL.
         step = size * max(1, _CACHED_VALUES // (size * self._basis.shape[1]))
-        for start in range(share.start, share.stop, step):
-            span = slice(start, min(start + step, share.stop))
-            block = rows[span]
+
+        def project(block: Any, span: slice) -> None:
             product = np.empty((block.shape[0], self._basis.shape[1]), self._dtype)
             norms = np.empty(len(product), self._dtype) if len(spe) else None
             for at in range(0, len(product), size):
@@ -97,7 +109,25 @@ class Projector:
                 np.matmul(centred, self._basis, out=product[slab])
                 if norms is not None:
                     norms[slab], distance[span][slab] = _squared_norms(centred), self._distance(centred)
-            projected[span], spe[span], t2[span] = self._finish(block, start, product, norms)
+            projected[span], spe[span], t2[span] = self._finish(block, span.start, product, norms)
+
+        for start in range(share.start, share.stop, step):
+            span = slice(start, min(start + step, share.stop))
+            try:
+                project(rows[span], span)
+            except Incomplete:
+                # A slab at a time, since filling copies.
+                for at in range(start, span.stop, size):
+                    slab = slice(at, min(at + size, span.stop))
+                    project(self.filler.filled(rows[slab]), slab)
+
+    def _project_sparse(self, rows: Any, statistics: bool) -> Reduced:
+        values, origin = shifted(rows, self._origin.__getitem__)
+        weights = np.ones(len(origin)) if self._weights is None else self._weights
+        values, left = values.multiply(weights).tocsr(), (self._origin - origin) * weights
+        product = values @ self._basis - left @ self._basis
+        norms = (values * values).sum(axis=1) - 2 * (values @ left) + left @ left if statistics else None
+        return Reduced(*self._finish(rows, 0, product, norms), _NONE)
 
     def by_feature(self, rows: Any, limits: "Limits") -> tuple[Array, Array]:
         """The vectors whose squared norms are the rows' deciding statistics, and without a distance, their scores."""
@@ -130,7 +160,7 @@ class Projector:
 
     def _finish(self, rows: Any, first_row: int, product: Array, norms: Array | None) -> tuple[Array, Array, Array]:
         if norms is None and not math.isfinite(product.sum()):
-            require_finite(dense(rows), first_row)
+            require_complete(dense(rows), first_row)
         projected = product[:, : self._count] - self._tail_projected
         if norms is None:
             return projected, _NONE, _NONE
@@ -140,7 +170,7 @@ class Projector:
         if np.count_nonzero(sound := spe > self._cancelling * norms) < len(spe):
             # NaN is never sound, so a gap leads here too.
             if not math.isfinite(product.sum()):
-                require_finite(dense(rows), first_row)
+                require_complete(dense(rows), first_row)
             unsound = np.flatnonzero(~sound)
             for slab in slabs(len(unsound), max(_FEW_ROWS, _CACHED_VALUES // rows.shape[1])):
                 chosen = unsound[slab] if sound.any() else slab

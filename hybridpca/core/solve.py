@@ -42,13 +42,13 @@ def solve(covariance: Covariance, spec: PCASpec, previous: Model | None = None, 
     `strays` is a scatter matrix that counts for the weights of the distance alone.
     """
     marginals = covariance.marginals
-    width, epsilon = len(marginals.mean), marginals.epsilon
+    width, epsilon, n_rows = len(marginals.mean), marginals.epsilon, max(round(marginals.n_rows), 1)
     scale, weights = _scaling(marginals, spec.standardize)
     spread = marginals.variance * weights**2
     total, trace = float(spread.sum()), float(marginals.diagonal @ weights**2)
     most = spec.most_components(width)
     if spec.fixed_count is None:
-        most = min(most, max(marginals.n_rows - 1, 1) if spec.steady else marginals.n_rows)
+        most = min(most, max(n_rows - 1, 1) if spec.steady else n_rows)
     # The solver sees a matrix of trace 1, so that its norms neither overflow nor vanish.
     problem = covariance.weighted(weights / np.sqrt(trace or 1), most)
     tolerance = 1e-6 if epsilon > _EPSILON else 1e-9
@@ -67,16 +67,18 @@ def solve(covariance: Covariance, spec: PCASpec, previous: Model | None = None, 
     rounding = 64 * epsilon * total * (epsilon if len(order) == width and variances.all() else 1)
     residual = Residual.beyond(variances, width, total, problem.sum_of_squares)
     components, spe_noise = continuity.signed(vectors.T[order], previous), rounding + 16 * storage_noise.sum()
-    limits = _theoretical_limits(problem, spec, marginals.n_rows, variances, residual)
-    weighs = spec.limits == "calibrated" and width <= WEIGHED_WIDTH and marginals.n_rows >= max(2 * width, FEWEST_ROWS)
-    distance = hotelling_limit(width, marginals.n_rows, spec.false_alarm_rate) if weighs else NO_LIMIT
+    limits = _theoretical_limits(problem, spec, n_rows, variances, residual)
+    weighs = spec.limits == "calibrated" and width <= WEIGHED_WIDTH and n_rows >= max(2 * width, FEWEST_ROWS)
+    distance = hotelling_limit(width, n_rows, spec.false_alarm_rate) if weighs else NO_LIMIT
     return Model(
         mean=marginals.mean,
         scale=scale,
         components=components,
         explained_variance=variances,
         total_variance=total,
-        n_samples=marginals.n_rows,
+        n_samples=n_rows,
+        present=marginals.present if marginals.present.min() < marginals.n_rows * (1 - 1e-12) else ABSENT,
+        empty_rows=marginals.empty_rows,
         whiten=bool(spec.whiten),
         lags=int(spec.lags),
         limits=Limits(limits.t2, max(limits.spe, float(spe_noise)), distance),

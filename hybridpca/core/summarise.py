@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from hybridpca.core.devices import array_module, beside, moved_to, to_host
+from hybridpca.core.gaps import add_moved, gaps_of
 from hybridpca.core.moments import Moments, merge_onto, split_sum
-from hybridpca.core.rows import Array, dense, require_finite, scratch_like, slabs, working_dtype
+from hybridpca.core.rows import Array, block_rows, dense, has_gaps, scratch_like, slabs, working_dtype
+from hybridpca.core.sparse import shifted, stays_sparse
 from hybridpca.core.tiling import Tile
 from hybridpca.core.triangle import Layout
 from hybridpca.errors import InputError
@@ -34,22 +38,29 @@ def product_dtype(dtype: Any, precision: str) -> np.dtype[Any]:
     return np.dtype(np.float32) if precision == "float32" else working_dtype(dtype)
 
 
-def summarise(rows: Any, tile: Tile | None = None, precision: str = "auto", first_row: int = 0) -> Moments:
+def summarise(
+    rows: Any, tile: Tile | None = None, precision: str = "auto", first_row: int = 0, weights: Array | None = None
+) -> Moments:
     """The moments of `rows` (at least one row, features), or one tile of them.
 
     float32 rows, and any rows under `precision="float32"`, are multiplied in float32. Sums are float64.
-    `first_row` numbers the rows in error messages.
+    `first_row` numbers the rows in error messages. `weights` are above 0, and count each row that many times.
     """
     tile = tile or Tile(slice(0, rows.shape[1]), slice(0, rows.shape[1]))
     wanted = product_dtype(rows.dtype, precision)
-    first_choice = np.dtype(np.float64) if rows.shape[1] <= _NARROW else wanted
+    # The origin ignores the weights, and so may be far from the mean.
+    first_choice = np.dtype(np.float64) if rows.shape[1] <= _NARROW or weights is not None else wanted
     epsilon = float(np.finfo(wanted).eps)
+    if weights is None and stays_sparse(rows):
+        return _of_sparse(rows, tile, epsilon)
     with np.errstate(all="ignore"):
-        moments = _summarise_in(first_choice, rows, tile, epsilon)
+        moments = _summarise_in(first_choice, rows, tile, epsilon, weights)
         if moments is None:
-            for slab in slabs(rows.shape[0], slab_rows(rows.shape[1])):
-                require_finite(dense(rows[slab]), first_row + slab.start)
-            moments = _summarise_in(np.dtype(np.float64), rows, tile, epsilon)
+            spans = list(slabs(rows.shape[0], block_rows(rows.shape[1], working_dtype(rows.dtype))))
+            if sum(has_gaps(dense(rows[span]), first_row + span.start) for span in spans):
+                parts = (_with_gaps(dense(rows[s]), tile, precision, part_of(weights, s)) for s in spans)
+                return reduce(merge_onto, parts)
+            moments = _summarise_in(np.dtype(np.float64), rows, tile, epsilon, weights)
     if moments is None:
         raise InputError(TOO_LARGE)
     return moments
@@ -59,20 +70,30 @@ def accumulate(earlier: Moments | None, rows: Any, tile: Tile | None, precision:
     return merge_onto(earlier, summarise(rows, tile, precision))
 
 
-def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float) -> Moments | None:
-    """None if `dtype` cannot hold the products."""
+def part_of(weights: Array | None, chosen: slice | Array) -> Array | None:
+    return None if weights is None else weights[chosen]
+
+
+def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float, weights: Array | None) -> Moments | None:
+    """None if `dtype` cannot hold the products, or the rows have gaps."""
     symmetric, xp = tile.symmetric, array_module(tile.device)
     layout = Layout(*tile.shape, symmetric, tile.device)
     count = rows.shape[0]
     origin = near_mean(rows, tile.columns_of)
+    if not np.isfinite(origin).all():
+        return None
     size = min(count, slab_rows(len(origin)))
     scratch = scratch_like(rows, (size, len(origin)), dtype) if xp is np else xp.empty((size, len(origin)), dtype)
     product, centre = xp.empty((layout.height, layout.width), dtype), beside(scratch, origin)
-    scatter, sums = layout.zeros(), np.zeros(len(origin))
-    blocks = (tile.columns_of(rows[slab]) for slab in slabs(count, size))
-    for block in moved_to(tile.device, blocks, scratch.size, origin.dtype):
+    scatter, sums, spans = layout.zeros(), np.zeros(len(origin)), list(slabs(count, size))
+    blocks = (tile.columns_of(rows[span]) for span in spans)
+    for block, span in zip(moved_to(tile.device, blocks, scratch.size, origin.dtype), spans, strict=True):
         centred = xp.subtract(block, centre, out=scratch[: len(block)], casting="same_kind")
-        sums += to_host(_column_sums(centred))
+        if weights is None:
+            sums += to_host(_column_sums(centred))
+        else:
+            sums += to_host(beside(centred, weights[span]) @ centred)
+            centred *= beside(centred, np.sqrt(weights[span, None]))
         # NumPy hands a matrix times its own transpose to BLAS syrk and, unlike SciPy, frees the GIL.
         xp.matmul(centred[:, : layout.height].T, centred[:, -layout.width :], out=product)
         squares = to_host(product.diagonal() if symmetric else xp.einsum("ij,ij->j", centred, centred))
@@ -81,10 +102,62 @@ def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float) -
         if symmetric and dtype == np.float32:
             _redo_dominant(centred, squares, product)
         layout.add(scatter, product)
+    return _about_mean(count if weights is None else float(weights.sum()), origin, sums, scatter, layout, epsilon)
+
+
+def _about_mean(count: float, origin: Array, sums: Array, scatter: Array, layout: Layout, epsilon: float) -> Moments:
+    """From the sums and products of the rows less `origin`."""
     shift = sums / count
     layout.add_outer(scatter, shift[None], np.array([-count]))
     mean, tail = split_sum(origin.astype(np.float64), shift)
     return Moments(count, mean, tail, scatter, layout, epsilon)
+
+
+def _of_sparse(rows: Any, tile: Tile, epsilon: float) -> Moments:
+    values, origin = shifted(rows, lambda full: near_mean(rows[:, full]))
+    layout = Layout(*tile.shape, tile.symmetric, tile.device)
+    scatter = layout.zeros()
+    layout.add(scatter, beside(scatter, (values[:, tile.down].T @ values[:, tile.across]).toarray()))
+    origin, sums = map(tile.columns_of, (origin, values.sum(axis=0)))
+    return _about_mean(rows.shape[0], origin, sums, scatter, layout, epsilon)
+
+
+def _with_gaps(rows: Array, tile: Tile, precision: str, weights: Array | None) -> Moments:
+    """Rows that are filled with their means give the scatter, but for what the rounding of those means adds."""
+    values = tile.columns_of(rows)
+    missing = ~np.isfinite(values)
+    if not len(incomplete := np.flatnonzero(missing.any(axis=1))):
+        return summarise(values, tile.rebased(), precision, 0, weights)
+    filled, origin = _filled_with_means(values, missing)
+    moments = summarise(filled, tile.rebased(), precision, 0, weights)
+    layout, count, drift = moments.layout, moments.count, (moments.mean - origin) + moments.mean_tail
+    layout.add_outer(moments.scatter, drift[None], np.array([count]))
+    centred, lacking = filled[incomplete], missing[incomplete]
+    present = (count - lacking.sum(axis=0) if weights is None else weights @ ~missing).astype(float)
+    shift = drift * count / np.where(present > 0, present, np.inf)
+    centred -= origin
+    centred -= shift.astype(centred.dtype)
+    centred *= ~lacking
+    empty_rows = sum(not np.isfinite(rows[row]).any() for row in incomplete[lacking.all(axis=1)])
+    if weights is not None:
+        centred, lacking = (part * np.sqrt(weights[incomplete, None]) for part in (centred, lacking))
+    gaps = gaps_of(layout, centred, lacking, present, count, empty_rows)
+    if not np.isfinite(gaps.down.sum() + gaps.across.sum()):
+        return _with_gaps(rows.astype(np.float64), tile, precision, weights)
+    add_moved(layout, moments.scatter, None, gaps, shift, -1)
+    mean, tail = split_sum(origin.astype(np.float64), shift)
+    return replace(moments, mean=mean, mean_tail=tail, gaps=gaps)
+
+
+def _filled_with_means(values: Array, missing: Array) -> tuple[Array, Array]:
+    """A copy, and those means. That of a constant column is exactly its value."""
+    first = np.nan_to_num(values[missing.argmin(axis=0), np.arange(values.shape[1])], posinf=0, neginf=0)
+    filled = np.where(missing, first, values).astype(working_dtype(values.dtype), copy=False)
+    present = np.maximum(len(values) - np.count_nonzero(missing, axis=0), 1)
+    means = first + (filled.mean(axis=0, dtype=np.float64) - first) * len(values) / present
+    means = np.where((filled != first).any(axis=0), means, first).astype(filled.dtype)
+    np.copyto(filled, means, where=missing)
+    return filled, means
 
 
 def near_mean(rows: Any, columns_of: Callable[[Any], Array] = dense) -> Array:

@@ -26,8 +26,16 @@ class Layout:
     device: str
 
     def zeros(self) -> Array:
-        packed: Array = array_module(self.device).zeros(_bands(self)[-1][2].stop)
+        packed: Array = array_module(self.device).zeros(self.size)
         return packed
+
+    @property
+    def size(self) -> int:
+        return int(_bands(self)[-1][2].stop)
+
+    def places(self) -> list[tuple[slice, slice, slice]]:
+        """Each band's rows and columns in the tile, and where it is stored."""
+        return _bands(self)
 
     def bands(self, packed: Array) -> Iterator[tuple[slice, slice, Array]]:
         """Each band's rows and columns in the tile, and a view of its values."""

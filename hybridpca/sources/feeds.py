@@ -35,6 +35,7 @@ class Chunk(NamedTuple):
     end: int
     refused: pa.Table | None = None
     empty: int = 0
+    incomplete: bool = False  # whether the rows may have gaps
 
     @property
     def nbytes(self) -> int:

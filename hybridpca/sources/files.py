@@ -3,29 +3,25 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from glob import has_magic
-from pathlib import PurePosixPath
+from itertools import repeat
 from typing import Any
 
-from fsspec.utils import infer_compression
-
+from hybridpca.core.rows import Array
 from hybridpca.errors import InputError
-from hybridpca.sources.columns import Choices, Header, choose_columns, match_columns
-from hybridpca.sources.csv_file import CsvFile
-from hybridpca.sources.npy import NpyFile
-from hybridpca.sources.parquet import ParquetFile
-from hybridpca.sources.splits import Block, File, Selection, Split, TableFile
+from hybridpca.sources.blocks import block_of
+from hybridpca.sources.choices import Choices
+from hybridpca.sources.columns import Columns, choose_columns, match_columns
+from hybridpca.sources.formats import STANDARD_INPUT, is_table, open_table, standard_input
+from hybridpca.sources.header import Header
+from hybridpca.sources.splits import Block, File, Raw, Selection, Split, TableFile
+from hybridpca.sources.survey import levels_in, time_format_of
+from hybridpca.sources.zones import in_utc, second_passes
 from hybridpca.store.folder import StorageOptions, filesystem, reaching, shown
 
 # As S3, local folders, and other file systems name it.
 _CHANGE_MARKS = ("ETag", "etag", "mtime", "last_modified")
-_TEXT = (".csv", ".tsv", ".txt", ".dat")
-_BINARY: dict[str, Callable[[File], TableFile]] = {
-    ".parquet": ParquetFile,
-    ".pq": ParquetFile,
-    ".npy": NpyFile,
-}
 
 
 class FileSource:
@@ -34,58 +30,81 @@ class FileSource:
     def __init__(self, inputs: Sequence[str], choices: Choices, storage_options: StorageOptions = None) -> None:
         self.files: list[File] = []
         for url in inputs:
-            if not (found := files_at(url, storage_options)):
+            if not (found := [standard_input()] if url == STANDARD_INPUT else files_at(url, storage_options)):
                 raise InputError(f"No file is at {shown(url)}. Check the path.")
             self.files += found
-        self._tables = [open_table(file, choices) for file in self.files]
-        first = Header.of(next((table for table in self._tables if table.has_rows), self._tables[0]))
-        self.notes = [note for table in self._tables for note in table.notes]
-        self.columns = choose_columns(first, choices)
-        self._selections = [match_columns(Header.of(table), first, self.columns) for table in self._tables]
+        tables, first = list[TableFile](), None
+        for file in self.files:
+            tables.append(table := open_table(file, choices))
+            first = first or (table.header if table.header.has_rows else None)
+            # Many files' values would fill the memory.
+            table.header = replace(table.header, values={})
+        first = replace(first or tables[0].header, whole=len(tables) == 1 and tables[0].header.whole)
+        self.notes = [note for table in tables for note in table.notes]
+        self.columns = columns_of(tables, first, choices, more_to_come=False)
+        self._tables = Tables(tables, first, self.columns, choices.time_zone)
         self.has_names = first.named
-        self.least_rows = sum(table.least_rows for table in self._tables)
+        self.least_rows = sum(table.least_rows for table in tables)
+        self.size = sum(table.file.size for table in tables)
 
     @property
     def width(self) -> int:
-        return len(self.columns.selection.features)
-
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files)
+        return self.columns.selection.width
 
     def splits(self, only_times: bool = False) -> Iterator[Split]:
-        for table, selection in zip(self._tables, self._selections, strict=True):
-            yield from splits_of(table, replace(selection, features=(), id=None) if only_times else selection)
+        return self._tables.splits(only_times)
 
 
-def splits_of(table: TableFile, selection: Selection) -> Iterator[Split]:
-    with reaching(table.file.url, InputError):
-        for split in table.splits(selection):
-            yield split._replace(read=partial(_read, table.file.url, split.read))
+def columns_of(tables: Sequence[TableFile], first: Header, choices: Choices, more_to_come: bool) -> Columns:
+    columns = choose_columns(first, choices, partial(levels_in, tables, first, more_to_come))
+    if columns.selection.time is None or choices.time_format is not None:
+        return columns
+    try:
+        selections = [match_columns(table.header, first, columns) for table in tables]
+        return columns.with_time_format(time_format_of(tables, selections))
+    except InputError:
+        if choices.time_column is not None or choices.times == "needed":
+            raise
+        # Nobody has asked for these times, so they must not stop the job.
+        return columns_of(tables, first, choices._replace(times="unused"), more_to_come)
 
 
-def _read(url: str, read: Callable[[], Block]) -> Block:
+class Tables:
+    """Files that are read as one table, with the columns of the `first`."""
+
+    def __init__(self, tables: Sequence[TableFile], first: Header, columns: Columns, zone: str | None) -> None:
+        self._parts = [(table, match_columns(table.header, first, columns)) for table in tables]
+        self._zone = zone if columns.selection.time else None
+
+    def splits(self, only_times: bool = False) -> Iterator[Split]:
+        seconds = self._second_passes if self._zone else repeat(None)
+        for split, second in zip(self._as_written(only_times), seconds, strict=False):
+            yield split if second is None else split._replace(read=partial(_in_utc, split.read, self._zone, second))
+
+    @cached_property
+    def _second_passes(self) -> list[Array]:
+        return second_passes((split.read().labels.column(0) for split in self._as_written(False)), str(self._zone))
+
+    def _as_written(self, only_times: bool) -> Iterator[Split]:
+        for table, selection in self._parts:
+            # With a zone, every pass must be cut alike.
+            chosen, file = selection.only_times if only_times and not self._zone else selection, table.file
+            with reaching(file.url, InputError):
+                for read, file_bytes, holds_data in table.splits(chosen):
+                    block = partial(_read, file.url, read, chosen)
+                    if file.private and not holds_data:
+                        block, holds_data = partial(Block, *block()), True
+                    yield Split(block, file_bytes, holds_data)
+
+
+def _read(url: str, read: Callable[[], Raw], selection: Selection) -> Block:
     with reaching(url, InputError):
-        return read()
+        return block_of(read(), selection)
 
 
-def _suffix(path: str) -> str:
-    name = PurePosixPath(path.lower())
-    return (name.with_suffix("") if infer_compression(path) else name).suffix
-
-
-def open_table(file: File, choices: Choices) -> TableFile:
-    suffix, compression = _suffix(file.path), infer_compression(file.path)
-    with reaching(file.url, InputError):
-        if suffix in _TEXT:
-            return CsvFile(file, compression, choices.header, _names_given(choices))
-        if suffix in _BINARY and not compression:
-            return _BINARY[suffix](file)
-    raise InputError(f"{file.label} is not named as a file that can be read. Give .csv, .csv.gz, .parquet or .npy.")
-
-
-def _names_given(choices: Choices) -> list[str]:
-    return [name for name in (choices.time, choices.id, *choices.ignore) if name]
+def _in_utc(read: Callable[[], Block], zone: Any, second: Array) -> Block:
+    rows, labels, flaws = read()
+    return Block(rows, labels.set_column(0, labels.column_names[0], in_utc(labels.column(0), zone, second)), flaws)
 
 
 def files_at(url: str, options: StorageOptions) -> list[File]:
@@ -114,12 +133,11 @@ def files_at(url: str, options: StorageOptions) -> list[File]:
 
 
 def _data_files(found: dict[str, dict[str, object]], folder: str) -> dict[str, dict[str, object]]:
-    # Writers keep their own records under names that begin with a dot or an underscore.
+    # Writers keep their own records under names that begin with a dot or an underscore, and Excel under ~$.
     return {
         name: info
         for name, info in found.items()
-        if _suffix(name) in (*_TEXT, *_BINARY)
-        and not re.search(r"/([._]|README|LICENSE)", name[len(folder.rstrip("/")) :])
+        if is_table(name) and not re.search(r"/([._]|~\$|README|LICENSE)", name[len(folder.rstrip("/")) :])
     }
 
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -17,9 +17,12 @@ from hybridpca.cluster.routing import make_router
 from hybridpca.core.model import Model
 from hybridpca.errors import CheckpointError, InputError
 from hybridpca.sources.arrivals import Arrival, Arrivals
-from hybridpca.sources.columns import Choices, Columns, Header, choose_columns, match_columns
+from hybridpca.sources.choices import Choices
+from hybridpca.sources.columns import Columns
 from hybridpca.sources.feeds import Chunk, Partition, Positions, Reading
-from hybridpca.sources.files import files_at, open_table, splits_of
+from hybridpca.sources.files import Tables, columns_of, files_at
+from hybridpca.sources.formats import open_table
+from hybridpca.sources.header import Header
 from hybridpca.sources.ids import PLACE, Ids, id_values
 from hybridpca.sources.reading import read_ahead, ticks_of
 from hybridpca.sources.shelves import Shelves
@@ -78,15 +81,16 @@ class FolderLog:
             files = self.files()
             for file in _settled(files, before) if stop else files.values():
                 with suppress(InputError):
-                    if (header := Header.of(open_table(file, self.choices))).has_rows:
+                    if (table := open_table(file, self.choices)).header.has_rows:
                         break
             else:
                 if stop is None or stop.wait(_LIST_SECONDS):
                     return None
                 before = files
                 continue
+            header = replace(table.header, whole=False)
             first = {"label": header.label, "names": header.names, "named": header.named}
-            return {"first": first, "columns": choose_columns(header, self.choices).saved()}
+            return {"first": first, "columns": columns_of([table], header, self.choices, more_to_come=True).saved()}
 
     def open(self, reading: Reading) -> "FolderFeed":
         return FolderFeed(self, reading)
@@ -116,21 +120,21 @@ class _SplitReader:
             return [
                 Chunk(
                     0,
-                    np.empty((0, len(selection.features))),
+                    np.empty((0, selection.width)),
                     None,
                     Ids({PLACE: np.arange(0)}),
                     request.place + 1,
                     letter,
                 )
             ]
-        rows, labels = request.read()
+        rows, labels, flaws = request.read()
         numbers, named = np.arange(len(rows)), {}
         if selection.id:
             named = {selection.id: id_values(labels.columns[-1])}
         origin = {"source_file": request.file, "source_row": request.first_row + numbers}
         ids = Ids({PLACE: request.place + numbers} | named | origin)
         times = ticks_of(labels).view("datetime64[us]") if selection.time else None
-        chunk = Chunk(0, rows, times, ids, request.place + len(rows))
+        chunk = Chunk(0, rows, times, ids, request.place + len(rows), incomplete=flaws.missing > 0)
         return [chunk.split(request.taken)[1] if request.taken else chunk]
 
 
@@ -231,8 +235,8 @@ class FolderFeed:
             place += rows
 
     def _splits(self, file: File) -> Iterator[Split]:
-        table = open_table(file, self._source.choices)
-        return splits_of(table, match_columns(Header.of(table), self._first, self._columns))
+        choices = self._source.choices
+        return Tables([open_table(file, choices)], self._first, self._columns, choices.time_zone).splits()
 
     def _changed(self, arrival: Arrival) -> InputError:
         return InputError(

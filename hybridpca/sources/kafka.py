@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import ClassVar
 
-from hybridpca.errors import BrokerError, InputError, require_choice
-from hybridpca.sources.columns import Choices
+from hybridpca.errors import BrokerError, InputError, SettingError, require_choice
+from hybridpca.sources.choices import Choices
 from hybridpca.sources.feeds import Positions, Reading
 from hybridpca.sources.kafka_feed import KafkaFeed
 from hybridpca.sources.kafka_reader import ENDLESS, Fetcher, Range
@@ -38,6 +38,11 @@ class KafkaLog:
     def __post_init__(self) -> None:
         if self.format is not None:
             require_choice("format", self.format, FORMATS)
+        if self.choices.time_zone is not None:
+            raise SettingError(
+                "time_zone was given, but a topic's order cannot tell the two hours apart when the clocks go back. "
+                "Send times with offsets, or use the messages' own."
+            )
         self._where()
 
     @property

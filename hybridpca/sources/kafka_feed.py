@@ -58,7 +58,9 @@ class KafkaFeed:
         self._brokers = brokers
         self._router = make_router(reading.routing, len(places), workers.hosts)
         # How many offsets make about a block of rows.
-        self._stint_offsets = max(BLOCK_BYTES // (4 * len(layout.features)), 1) if layout.format == "float32" else 64
+        self._stint_offsets = (
+            max(BLOCK_BYTES // (4 * layout.columns.selection.width), 1) if layout.format == "float32" else 64
+        )
         self._stints: dict[int, deque[_Stint]] = {partition: deque() for partition in places}
         for partition, place in places.items():
             self._add_stint(partition, place)

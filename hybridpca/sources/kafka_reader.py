@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hybridpca.core.rows import Array
+from hybridpca.core.rows import Array, is_plain
 from hybridpca.sources.feeds import Chunk
 from hybridpca.sources.ids import PLACE, Ids
 from hybridpca.sources.kafka_topic import Topic
@@ -180,7 +180,8 @@ class KafkaReader:
         letters = pa.Table.from_pylist(refused, _DEAD_LETTER) if refused else None
         # A checkpoint may lie within a message of several rows.
         new, end = slice(int(np.searchsorted(ids.places, first_place)), None), max(end << ROW_BITS, first_place)
-        return Chunk(partition, rows[new], times[new], ids[new], end, letters, len(fetched.values) - len(values))
+        empty = len(fetched.values) - len(values)
+        return Chunk(partition, rows[new], times[new], ids[new], end, letters, empty, not is_plain(rows))
 
 
 def _dead_letter(partition: int, offset: int, key: bytes | None, value: bytes, reason: str) -> dict[str, object]:

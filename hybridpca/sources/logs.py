@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hybridpca.errors import SettingError
-from hybridpca.sources.columns import Choices
+from hybridpca.sources.choices import Choices
 from hybridpca.sources.feeds import Log
 from hybridpca.sources.followed_folder import FolderLog
 from hybridpca.sources.kafka import KafkaLog
@@ -25,7 +25,8 @@ class LogOptions(NamedTuple):
 def open_log(url: str, choices: Choices, options: LogOptions, outputs: Sequence[str] = ()) -> Log:
     for_kafka = options[:4]
     if is_kafka(url):
-        return KafkaLog(Topic.at(url, options.kafka_options), choices, *for_kafka)
+        # Messages have times of their own.
+        return KafkaLog(Topic.at(url, options.kafka_options), choices._replace(times="unused"), *for_kafka)
     for name, value in zip(LogOptions._fields, for_kafka, strict=False):
         if value != LogOptions._field_defaults[name]:
             raise SettingError(f"{name} was given, but it concerns Kafka, and {shown(url)} is a folder. Leave it out.")

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +11,16 @@ import pyarrow as pa
 
 from hybridpca.core.rows import numbered_names
 from hybridpca.errors import SettingError
-from hybridpca.sources.columns import Choices, Header, choose_columns
+from hybridpca.sources.choices import Choices
+from hybridpca.sources.columns import Columns, choose_columns
+from hybridpca.sources.header import SAMPLED_ROWS, Header, fields_of, text_column
 from hybridpca.sources.messages import MessageLayout, arrow_table, records
-from hybridpca.sources.parquet import columns_without_numbers
+from hybridpca.sources.times import settled_format, time_text, unsettled
 
 _ARROW_STARTS = (b"\xff\xff\xff\xff", b"ARROW1")
 # Bytes of another kind, read as float32, soon give a value outside this range.
 _LIKELY = (1e-20, 1e20)
-_JSON_NAMES = {str: "text", list: "arrays", dict: "objects", type(None): "null"}
+_LEAST_SHARE = 0.2
 
 
 class _Kind(NamedTuple):
@@ -35,18 +38,18 @@ def layout_of(values: Sequence[bytes], label: str, choices: Choices, format: str
         return None
     alike = [content for other, content in found if other == kind]
     if kind.format == "json":
-        header = _json_header(label, [record for held in alike for record in held], kind.length)
+        header = _json_header(label, [record for held in alike for record in held])
     elif kind.format == "arrow":
         ((schema, _),) = Counter(table.schema for table in alike).most_common(1)
-        header = Header(label, tuple(schema.names), True, columns_without_numbers(schema))
-    elif choices.time is not None:
+        header = Header.of_table(label, schema, pa.concat_tables(t for t in alike if t.schema == schema)[:SAMPLED_ROWS])
+    elif choices.time_column is not None:
         raise SettingError(
             f"{label} holds float32 vectors, which are too coarse for times. Leave out --time-column, so that "
             "each row has the time of its message."
         )
     else:
-        header = Header(label, numbered_names(kind.length), False, {})
-    return MessageLayout(kind.format, choose_columns(header, choices), kind.length)
+        header = Header(label, numbered_names(kind.length), named=False)
+    return MessageLayout(kind.format, _with_time_format(choose_columns(header, choices), header), kind.length)
 
 
 def count_rows(values: Sequence[bytes]) -> int:
@@ -76,16 +79,23 @@ def _like_floats(value: bytes) -> bool:
     return bool(odd <= len(sizes) // 100) and not (value.isascii() and "".join(value.decode().split()).isprintable())
 
 
-def _json_header(label: str, found: list[Any], length: int) -> Header:
-    """A field counts if most rows have it, and is a feature if most of those hold a number."""
-    rows = [dict(zip(numbered_names(length), record, strict=False)) for record in found] if length else found
-    held: dict[str, Counter[type]] = {}
-    for row in rows:
-        for name, value in row.items():
-            held.setdefault(name, Counter())[type(value)] += 1
-    others = {}
-    for name, kinds in held.items():
-        if 2 * sum(kinds[kind] for kind in (int, float, bool)) <= len(rows):
-            usual = _JSON_NAMES.get(kinds.most_common(1)[0][0])
-            others[name] = usual or "a number in too few of the first messages"
-    return Header(label, tuple(held), not length, others)
+def _json_header(label: str, found: list[Any]) -> Header:
+    """A field counts if a good part of the rows have it, so that a stray message adds none."""
+    header = Header.of_records(label, found[:SAMPLED_ROWS])
+    counts = Counter(name for record in found[:SAMPLED_ROWS] for name in fields_of(record))
+    return replace(
+        header, rare=tuple(name for name, count in counts.items() if count < _LEAST_SHARE * max(counts.values()))
+    )
+
+
+def _with_time_format(columns: Columns, header: Header) -> Columns:
+    """A topic cannot be read ahead, so its first messages must settle how dates are written."""
+    time, clock = columns.selection.time, columns.selection.clock
+    if time is None or time not in header.values or columns.selection.time_format is not None:
+        return columns
+    text = time_text(text_column(header.values[time]), text_column(header.values[clock]) if clock else None).drop_null()
+    if (formats := settled_format(text)) is None or formats == {"epoch"}:
+        return columns
+    if len(formats) != 1:
+        raise unsettled(formats, f"In {header.label}, {time!r}", text[-1].as_py())
+    return columns.with_time_format(min(formats))

@@ -13,11 +13,15 @@ import orjson
 import pyarrow as pa
 
 from hybridpca.core.buffers import SizedRecycler
-from hybridpca.core.rows import BLOCK_BYTES, Array, first_gap, slabs
+from hybridpca.core.rows import BLOCK_BYTES, Array, slabs
 from hybridpca.errors import InputError
+from hybridpca.sources.blocks import block_of, features_of
+from hybridpca.sources.cells import MISSING, number_of
 from hybridpca.sources.columns import Columns
+from hybridpca.sources.header import fields_of, text_column
 from hybridpca.sources.ids import id_values
-from hybridpca.sources.splits import Selection, as_times, block_from_table
+from hybridpca.sources.splits import Raw, Selection
+from hybridpca.sources.times import as_times, time_text
 
 FORMATS = ("json", "float32", "arrow")
 # A row's place is its message's offset, and then this many bits for its number in the message.
@@ -26,8 +30,7 @@ ROW_BITS = 20
 _BAD = (ValueError, TypeError, KeyError, OverflowError, OSError, struct.error, pa.ArrowException)
 _REASONS: dict[type, str] = {KeyError: "It lacks the field {}.", orjson.JSONDecodeError: "It is not JSON: {}."}
 _LONGEST_REASON = 400
-# A number below the first is seconds since 1970; then come milliseconds, microseconds and nanoseconds.
-_EPOCH_LIMITS = np.array([1e11, 1e14, 1e17, 9e18])
+_MOST_MILLISECONDS = 1e14
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ def arrow_table(value: bytes) -> pa.Table:
 
 
 def _no_rows(layout: MessageLayout, messages: int) -> Decoded:
-    rows = np.empty((0, len(layout.features)), np.float32)
+    rows = np.empty((0, layout.columns.selection.width), np.float32)
     return Decoded(rows, np.zeros(messages, np.int64), np.empty(0, "datetime64[us]"), np.empty(0, object))
 
 
@@ -105,11 +108,12 @@ def _checked(layout: MessageLayout, values: Sequence[bytes], stamps: Array | Non
         raise InputError(f"It has {counts.max():,} rows, but the limit is {(1 << ROW_BITS) - 1:,}.")
     if not len(rows):
         return _no_rows(layout, len(values))
-    if gap := first_gap(rows):
-        raise InputError(f"{selection.features[gap[1]]!r} is {rows[gap]}, but a feature must be a finite number.")
+    rows = features_of(rows, column, selection, _row)
     if stamps is None:
-        times = _times(column(str(selection.time)), str(selection.time))
-    elif stamps.min() < 0 or stamps.max() >= _EPOCH_LIMITS[1]:
+        name, clock = str(selection.time), column(selection.clock) if selection.clock else None
+        found = as_times(time_text(column(name), clock), name, _row, selection.time_format)
+        times = np.asarray(found.to_numpy(), "datetime64[us]")
+    elif stamps.min() < 0 or stamps.max() >= _MOST_MILLISECONDS:
         raise InputError(f"Its timestamp is {stamps[0]}, which is not milliseconds since 1970.")
     else:
         times = np.repeat(stamps * 1000, counts).view("datetime64[us]")
@@ -117,20 +121,12 @@ def _checked(layout: MessageLayout, values: Sequence[bytes], stamps: Array | Non
     return Decoded(rows, counts, times, ids)
 
 
-def _times(column: pa.ChunkedArray, name: str) -> Array:
-    if column.null_count or not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
-        return np.asarray(as_times(column, name, lambda row: f"Row {row}").to_numpy(), "datetime64[us]")
-    numbers = column.to_numpy()
-    unit = np.searchsorted(_EPOCH_LIMITS, np.abs(numbers.astype(float)), "right")
-    if unit.max() == len(_EPOCH_LIMITS):
-        raise InputError(f"{name!r} is {numbers[unit.argmax()]}, which is not a time since 1970.")
-    scaled = numbers.astype(np.float64 if numbers.dtype.kind == "f" else np.int64)
-    ticks = np.where(unit == 3, scaled // 1000, scaled * np.array([1_000_000, 1000, 1, 1])[unit])
-    return np.asarray(np.round(ticks), np.int64).view("datetime64[us]")
+def _row(number: int) -> str:
+    return f"Row {number}"
 
 
 class _Read(NamedTuple):
-    rows: Array
+    rows: Array  # only the numbers
     counts: Array
     column: Callable[[str], pa.ChunkedArray]
 
@@ -151,27 +147,49 @@ def _read_json(layout: MessageLayout, values: Sequence[bytes]) -> _Read:
         raise InputError(f"It is not an array of {layout.length:,} numbers, as the first messages were.")
     if not layout.length and set(map(type, found)) - {dict}:
         raise InputError("It is not a JSON object, as the first messages were.")
-    # With one key, itemgetter gives no tuple.
-    picked = map(itemgetter(*features), found) if len(features) > 1 else ((record[features[0]],) for record in found)
+    selection = layout.columns.selection
     try:
-        data = b"".join(starmap(struct.Struct(f"{len(features)}d").pack, picked))
-    except struct.error:
-        cells = ((name, record[layout.key(name)]) for record in found for name in layout.columns.selection.features)
-        name, value = next(cell for cell in cells if not isinstance(cell[1], int | float))
-        raise InputError(f"{name!r} is {orjson.dumps(value).decode()}, but a feature must be a number.") from None
-    return _Read(
-        np.frombuffer(data).reshape(len(found), len(features)),
-        np.array(list(map(len, by_message))),
-        lambda name: pa.chunked_array([pa.array(list(map(itemgetter(layout.key(name)), found)))]),
-    )
+        # With one key, itemgetter gives no tuple.
+        picked = map(itemgetter(*features), found) if len(features) > 1 else ([r[f] for f in features] for r in found)
+        numbers = np.frombuffer(b"".join(starmap(struct.Struct(f"{len(features)}d").pack, picked)))
+    except (struct.error, KeyError):
+        numbers = np.array([_numbers_with_gaps(fields_of(record), selection) for record in found])
+
+    def column(name: str) -> pa.ChunkedArray:
+        try:
+            values = list(map(itemgetter(layout.key(name)), found))
+        except KeyError:
+            values = [fields_of(record).get(name) for record in found]
+            if name not in selection.encoding.columns and None in values:
+                raise
+        return text_column(values) if name in selection.encoding.columns else pa.chunked_array([pa.array(values)])
+
+    return _Read(numbers.reshape(len(found), len(features)), np.array(list(map(len, by_message))), column)
+
+
+def _numbers_with_gaps(fields: dict[str, Any], selection: Selection) -> list[float]:
+    # Such a message is of another kind, rather than a row without values.
+    if fields.keys().isdisjoint(selection.features):
+        raise KeyError(selection.features[0])
+    numbers = []
+    for name in selection.features:
+        value = given = fields.get(name)
+        if given is None or (isinstance(given, str) and given.strip() in (*MISSING, *selection.encoding.missing)):
+            value = np.nan
+        elif isinstance(given, str):
+            value = number_of(given, ".")
+        if not isinstance(value, int | float):
+            raise InputError(f"{name!r} is {orjson.dumps(given).decode()}, but a feature must be a number or null.")
+        numbers.append(float(value))
+    return numbers
 
 
 def _read_arrow(layout: MessageLayout, values: Sequence[bytes]) -> _Read:
     tables, selection = list(map(arrow_table, values)), layout.columns.selection
     table = pa.concat_tables(tables)
-    for name in {*selection.labels, *selection.features} - set(table.column_names):
+    for name in {*selection.texts, *selection.features} - set(table.column_names):
         raise KeyError(name)
-    block = block_from_table(table, Selection(selection.features), lambda row: f"Row {row}")
+    block = block_of(Raw(table, _row), Selection(selection.features))
     return _Read(block.rows, np.array(list(map(len, tables))), table.column)
 
 

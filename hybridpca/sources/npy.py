@@ -9,16 +9,13 @@ import pyarrow as pa
 
 from hybridpca.core.rows import Array, numbered_names, slabs
 from hybridpca.errors import InputError
-from hybridpca.sources.splits import SPLIT_BYTES, Block, File, Selection, Split, checked_block
+from hybridpca.sources.header import Header, require_few_columns
+from hybridpca.sources.splits import SPLIT_BYTES, File, Raw, RawSplit, Selection, numbered_rows
 
 
 class NpyFile:
-    named = False
-
     def __init__(self, file: File) -> None:
         self.file = file
-        self.not_numeric: dict[str, str] = {}
-        self.number_like: set[str] = set()
         header = np.lib.format
         with file.fs.open(file.path, "rb") as stream:
             read = header.read_array_header_1_0 if header.read_magic(stream) == (1, 0) else header.read_array_header_2_0
@@ -35,17 +32,21 @@ class NpyFile:
                 "It is cut short, or holds several arrays. Save one array to it again."
             )
         self._array = _StoredArray(file, offset, shape[0], shape[1], dtype, by_column)
-        self.least_rows, self.has_rows = shape[0], True
+        self.least_rows = shape[0]
         self.notes: list[str] = []
-        self.names = numbered_names(shape[1])
+        require_few_columns(shape[1], file.label)
+        self.header = Header(file.label, numbered_names(shape[1]), named=False)
 
-    def splits(self, selection: Selection) -> Iterator[Split]:
-        if selection.time is not None:
-            raise InputError(f"{self.file.label} has no times. Leave out --time-column, and count windows in rows.")
+    def splits(self, selection: Selection) -> Iterator[RawSplit]:
+        if selection.time is not None and self._array.dtype.itemsize < 8:
+            raise InputError(
+                f"{self.file.label} holds {self._array.dtype}, which is too coarse for times. "
+                "Leave out --time-column, and count windows in rows."
+            )
         array = self._array
         row_bytes = array.width * array.dtype.itemsize
         for span in slabs(array.height, max(1, SPLIT_BYTES // (array.width * max(4, array.dtype.itemsize)))):
-            yield Split(partial(_read, array, span, selection), (span.stop - span.start) * row_bytes)
+            yield RawSplit(partial(_read, array, span, selection), (span.stop - span.start) * row_bytes)
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,10 @@ class _StoredArray:
         return [np.frombuffer(piece, self.dtype) for piece in pieces]
 
 
-def _read(array: _StoredArray, span: slice, selection: Selection) -> Block:
+def _read(array: _StoredArray, span: slice, selection: Selection) -> Raw:
     rows = array.rows(span)
     names = {name: index for index, name in enumerate(numbered_names(array.width))}
-    labels = pa.table({name: rows[:, names[name]].astype(rows.dtype.newbyteorder("=")) for name in selection.labels})
+    labels = pa.table({name: rows[:, names[name]].astype(rows.dtype.newbyteorder("=")) for name in selection.texts})
     if selection.features != tuple(names):
         rows = rows[:, [names[name] for name in selection.features]]
-    return checked_block(rows, labels, selection, lambda row: f"{array.file.label}, row {span.start + row}")
+    return numbered_rows(array.file.label, labels, span.start, rows)

@@ -6,55 +6,42 @@ from functools import lru_cache, partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hybridpca.errors import InputError
-from hybridpca.sources.splits import SPLIT_BYTES, Block, File, Selection, Split, block_from_table
+from hybridpca.sources.header import SAMPLED_ROWS, Header, sampled_columns
+from hybridpca.sources.splits import SPLIT_BYTES, File, Raw, RawSplit, Selection, numbered_rows
 
 # A row group cannot be entered in the middle. One larger than this is read in batches by the driver.
 _MOST_GROUP_BYTES = 4 * SPLIT_BYTES
-_NUMERIC = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
 
 
 class ParquetFile:
-    named = True
-
     def __init__(self, file: File) -> None:
         self.file = file
         schema = _metadata(file).schema.to_arrow_schema()
-        self.least_rows, self.has_rows = _metadata(file).num_rows, True
+        self.least_rows = _metadata(file).num_rows
         self.notes: list[str] = []
-        self.names = tuple(schema.names)
-        self.not_numeric = columns_without_numbers(schema)
-        self.number_like: set[str] = set()
+        sampled = sampled_columns(schema)
+        first_rows = next(_batches(file, SAMPLED_ROWS, None, sampled), None) if sampled else None
+        self.header = Header.of_table(file.label, schema, first_rows)
         self._value_bytes = 4 if set(schema.types) & {pa.float32()} and pa.float64() not in schema.types else 8
 
-    def splits(self, selection: Selection) -> Iterator[Split]:
+    def splits(self, selection: Selection) -> Iterator[RawSplit]:
         metadata = _metadata(self.file)
-        if unusable := [name for name in selection.features if name in self.not_numeric]:
-            raise InputError(
-                f"In {self.file.label}, {unusable[0]!r} holds {self.not_numeric[unusable[0]]}, but it is a feature "
-                "and must hold numbers. Convert that column."
-            )
-        row_bytes = self._value_bytes * len(selection.features) + 8 * len(selection.labels)
+        row_bytes = self._value_bytes * selection.width + 8 * len(selection.labels)
         file_bytes_a_row = self.file.size / max(metadata.num_rows, 1)
         for groups, first_row, count in _runs(metadata, max(1, SPLIT_BYTES // row_bytes)):
             if count * row_bytes <= _MOST_GROUP_BYTES:
-                yield Split(partial(_read, self.file, groups, first_row, selection), int(count * file_bytes_a_row))
+                yield RawSplit(partial(_read, self.file, groups, first_row, selection), int(count * file_bytes_a_row))
                 continue
-            with self.file.fs.open(self.file.path, "rb") as stream:
-                reader = pq.ParquetFile(stream, metadata=metadata, buffer_size=1 << 16, pre_buffer=False)
-                for batch in reader.iter_batches(SPLIT_BYTES // row_bytes, groups, _columns(selection)):
-                    read = partial(_to_block, self.file, pa.Table.from_batches([batch]), first_row, selection)
-                    yield Split(read, int(batch.num_rows * file_bytes_a_row), holds_data=True)
-                    first_row += batch.num_rows
+            for batch in _batches(self.file, SPLIT_BYTES // row_bytes, groups, _columns(selection)):
+                read = partial(numbered_rows, self.file.label, pa.Table.from_batches([batch]), first_row)
+                yield RawSplit(read, int(batch.num_rows * file_bytes_a_row), holds_data=True)
+                first_row += batch.num_rows
 
 
-def columns_without_numbers(schema: pa.Schema) -> dict[str, str]:
-    """What each of them holds."""
-    others = (field for field in schema if not any(is_kind(field.type) for is_kind in _NUMERIC))
-    index = (schema.pandas_metadata or {}).get("index_columns", [])
-    return {field.name: f"values of type {field.type}" for field in others} | {
-        name: "the data frame's index" for name in index if isinstance(name, str)
-    }
+def _batches(file: File, rows: int, groups: list[int] | None, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    with file.fs.open(file.path, "rb") as stream:
+        reader = pq.ParquetFile(stream, metadata=_metadata(file), buffer_size=1 << 16, pre_buffer=False)
+        yield from reader.iter_batches(rows, groups, columns)
 
 
 @lru_cache(maxsize=4)
@@ -80,15 +67,11 @@ def _runs(metadata: pq.FileMetaData, most_rows: int) -> Iterator[tuple[list[int]
 
 
 def _columns(selection: Selection) -> list[str]:
-    return [*selection.labels, *selection.features]
+    return [*selection.texts, *selection.features]
 
 
-def _read(file: File, groups: list[int], first_row: int, selection: Selection) -> Block:
+def _read(file: File, groups: list[int], first_row: int, selection: Selection) -> Raw:
     with file.fs.open(file.path, "rb") as stream:
         reader = pq.ParquetFile(stream, metadata=_metadata(file), pre_buffer=True)
         table = reader.read_row_groups(groups, _columns(selection), use_threads=False)
-    return _to_block(file, table, first_row, selection)
-
-
-def _to_block(file: File, table: pa.Table, first_row: int, selection: Selection) -> Block:
-    return block_from_table(table, selection, lambda row: f"{file.label}, row {first_row + row}")
+    return numbered_rows(file.label, table, first_row)

@@ -13,7 +13,7 @@ from hybridpca.cluster.workers import Ref, Workers
 from hybridpca.core.lags import lagged, last_rows
 from hybridpca.core.rows import Array
 from hybridpca.errors import InputError
-from hybridpca.sources.splits import Block, Split
+from hybridpca.sources.splits import Block, Flaws, Split
 from hybridpca.windows.window import to_ticks
 
 
@@ -29,6 +29,7 @@ class Loaded(NamedTuple):
     unready: int = 0
     splits_before: int = 0
     bytes_before: int = 0
+    flaws: Flaws = Flaws()
 
     def cut(self, workers: Workers, start: int, stop: int | None) -> "Loaded":
         """Some of its rows."""
@@ -54,11 +55,11 @@ def read_ahead(splits: Iterable[Split], workers: Workers, router: Router) -> Ite
     def finish() -> Loaded:
         nonlocal schema, splits_before, bytes_before
         worker, rows, head, file_bytes = reading.popleft()
-        count, labels = workers.fetch(head)
+        count, labels, flaws = workers.fetch(head)
         if count:
             schema = schema or labels.schema
             labels = _conformed(labels, schema)
-        loaded = Loaded(worker, rows, count, labels, file_bytes, 0, splits_before, bytes_before)
+        loaded = Loaded(worker, rows, count, labels, file_bytes, 0, splits_before, bytes_before, flaws)
         splits_before, bytes_before = splits_before + 1, bytes_before + file_bytes
         return loaded
 
@@ -107,5 +108,5 @@ def _rows(block: Block) -> Array:
     return block.rows
 
 
-def _head(block: Block) -> tuple[int, pa.Table]:
-    return len(block.rows), block.labels
+def _head(block: Block) -> tuple[int, pa.Table, Flaws]:
+    return len(block.rows), block.labels, block.flaws

@@ -35,6 +35,7 @@ class _Shelved(NamedTuple):
     dtype: np.dtype[Any]
     scores: Scores | None
     model_number: int
+    incomplete: bool
 
 
 class _Shelf:
@@ -53,7 +54,7 @@ class _Shelf:
         self._model = number, model
 
     def read(self, request: object) -> list[Chunk]:
-        return [chunk._replace(rows=self._shelved(chunk.rows)) for chunk in self._reader.read(request)]
+        return [chunk._replace(rows=self._shelved(chunk)) for chunk in self._reader.read(request)]
 
     def score(self, span: _Span) -> Scores:
         assert self._model[1] is not None
@@ -85,11 +86,12 @@ class _Shelf:
             raise ClusterError("The cluster has lost part of the job's work. Check the workers' logs and memory.")
         return rows[span.start : span.stop]
 
-    def _shelved(self, rows: Array) -> _Shelved:
-        key, (number, model) = next(self._keys), self._model
+    def _shelved(self, chunk: Chunk) -> _Shelved:
+        rows, key, (number, model) = chunk.rows, next(self._keys), self._model
         if len(rows):
             self._arrays[key], self._left[key] = rows, len(rows)
-        return _Shelved(key, rows.shape, rows.dtype, model.score_rows(rows) if model and len(rows) else None, number)
+        scores = model.score_rows(rows) if model and len(rows) else None
+        return _Shelved(key, rows.shape, rows.dtype, scores, number, chunk.incomplete)
 
 
 class _Handle:
@@ -122,7 +124,9 @@ class _Handle:
     def _held(self, shelved: _Shelved) -> "HeldRows":
         (rows, width), (number, model) = shelved.shape, self._sent
         scorer = model if number == shelved.model_number else None
-        return HeldRows(self, _Span(shelved.key, 0, rows), width, shelved.dtype, scorer, shelved.scores)
+        return HeldRows(
+            self, _Span(shelved.key, 0, rows), width, shelved.dtype, shelved.incomplete, scorer, shelved.scores
+        )
 
 
 @dataclass(frozen=True)
@@ -133,6 +137,7 @@ class HeldRows:
     _span: _Span
     _width: int
     dtype: np.dtype[Any]
+    incomplete: bool  # whether they may have gaps
     _model: Model | None
     _scores: Scores | None
 

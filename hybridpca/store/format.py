@@ -11,16 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from hybridpca.core.encoding import Encoding
 from hybridpca.core.hashing import HashingModel
 from hybridpca.core.model import Bound, Convergence, Limits, Model
 from hybridpca.core.rows import Array
 from hybridpca.core.tsne_map import MapModel
 from hybridpca.errors import SnapshotError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KINDS = {kind.method: kind for kind in (Model, HashingModel, MapModel)}
 _PLAIN = ("version", "n_samples", "total_variance", "whiten", "accuracy")
-_SINCE_FORMAT_2 = ("limit_rule", "false_alarm_rate", "spe_noise", "lags", "drift")
+# Older formats lack some of these.
+_DEFAULTED = ("limit_rule", "false_alarm_rate", "spe_noise", "lags", "drift", "empty_rows")
 _BOUNDS = ("window_start", "window_end", "refreshed_at")
 # What zipfile, NumPy and json raise on altered bytes.
 DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError)
@@ -46,9 +48,10 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "method": model.method,
-        **{name: getattr(model, name) for name in (*_PLAIN, *_SINCE_FORMAT_2)},
+        **{name: getattr(model, name) for name in (*_PLAIN, *_DEFAULTED)},
         **{name: _bound_to_json(getattr(model, name)) for name in _BOUNDS},
         "feature_names": model.feature_names,
+        "encoding": model.encoding.saved(),
         "limits": model.limits._asdict(),
         "convergence": model.convergence._asdict(),
         "created": _bound_to_json(snapshot.created),
@@ -92,8 +95,9 @@ def _restore(kind: type[Model], arrays: Mapping[str, Any], metadata: Mapping[str
     model = kind(
         **arrays,
         **bounds,
-        **{name: metadata[name] for name in (*_PLAIN, *_SINCE_FORMAT_2) if name in metadata},
+        **{name: metadata[name] for name in (*_PLAIN, *_DEFAULTED) if name in metadata},
         feature_names=None if names is None else tuple(names),
+        encoding=Encoding.restored(metadata.get("encoding")),
         limits=Limits(**metadata["limits"]),
         convergence=Convergence(**metadata["convergence"]),
     )

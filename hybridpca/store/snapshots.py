@@ -132,7 +132,7 @@ class Store:
             stored = self.read(model.version).model
         except SnapshotNotFoundError:
             return False
-        return (stored.method, stored.limits, stored.whiten) == (model.method, model.limits, model.whiten) and all(
+        return all(getattr(stored, n) == getattr(model, n) for n in ("method", "limits", "whiten", "encoding")) and all(
             np.array_equal(getattr(stored, name), getattr(model, name)) for name in model.array_names
         )
 

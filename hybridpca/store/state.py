@@ -15,6 +15,7 @@ import pyarrow as pa
 from hybridpca.core.calibration import Scored
 from hybridpca.core.devices import to_host
 from hybridpca.core.factor import Factor, Piece
+from hybridpca.core.gaps import Gaps
 from hybridpca.core.model import Model
 from hybridpca.core.moments import Moments
 from hybridpca.core.rows import Array
@@ -26,11 +27,11 @@ from hybridpca.store import format as snapshots
 # Dictionaries by name, lists, JSON values, arrays, models, parts, and the records below. Futures are waited for.
 State: TypeAlias = dict[str, Any]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CODECS = ("zstd", "lz4", "snappy", "none")
 DEFAULT_CODEC = "zstd"
 
-_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Moments, Layout, Factor, Piece, Run, Scored)}
+_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Moments, Gaps, Layout, Factor, Piece, Run, Scored)}
 _LEAST_MEMBER_BYTES = 1024
 _UNDATED = np.datetime64(0, "us")
 

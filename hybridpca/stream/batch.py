@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybridpca.core.features import Features
 from hybridpca.core.model import Model
-from hybridpca.core.rows import Array, Names, as_rows, by_name, column_names, dense
+from hybridpca.core.rows import Array, dense
 from hybridpca.errors import InputError, require_count
 from hybridpca.sources.shelves import HeldRows
 from hybridpca.stream.scorer import VersionedScores
@@ -17,7 +18,7 @@ class Batch:
     """A micro-batch. Its arrays may be reused once `emit` returns.
 
     Attributes:
-        X: (rows, features), an array or a data frame.
+        X: (rows, features), an array or a data frame. NaN is missing, and text columns are categories.
         times: (rows,) datetime64, in UTC unless they carry a zone. Windows by count need none.
         partition: the source partition, from 0. Each has its own watermark and its own group of workers.
         ids: (rows,) labels, which come back with the scores.
@@ -73,8 +74,8 @@ class Intake:
         self._needs = {"times": needs_times, "keys": needs_keys}
         self._partitions = partitions
         self.width = init.n_features if init else None
-        self._init_names = init.feature_names if init else None
-        self.names: Names | None = self._init_names
+        self._given = init.features if init and init.feature_names else None
+        self.features = init.features if init else Features()
         self.settled = False
 
     def settle(self, width: int) -> None:
@@ -95,7 +96,11 @@ class Intake:
             )
         if not isinstance(batch.X, np.ndarray) and np.shape(batch.X) == (0,):
             batch = Batch(np.empty((0, self.width or 1)), None, batch.partition, caught_up=batch.caught_up)
-        rows = dense(as_rows(by_name(batch.X, self.names if self.settled else self._init_names), self.width))
+        features = self.features
+        if not (self.settled or self._given):
+            features = Features.of_table(batch.X, complete=False)
+            features = features._replace(encoding=replace(features.encoding, missing=self.features.encoding.missing))
+        rows = dense(features.rows(batch.X, self.width))
         count = len(rows)
         for name, needed in self._needs.items():
             if needed and count and getattr(batch, name) is None:
@@ -106,7 +111,7 @@ class Intake:
         if keys is not None:
             keys = _one_a_row("keys", np.array(keys) if np.ndim(keys) else np.full(count, keys), count)
         if count and not self.settled:
-            self.names = self._init_names or column_names(batch.X)
+            self.features = features
         return Batch(rows, times, int(batch.partition), ids, keys, batch.caught_up)
 
 

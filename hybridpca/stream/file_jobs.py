@@ -1,7 +1,7 @@
 """The jobs over files that have no windows: fit one model, hash, and score with a stored model."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
@@ -19,7 +19,7 @@ from hybridpca.errors import InputError
 from hybridpca.sinks.outlets import Sink
 from hybridpca.sources.files import FileSource
 from hybridpca.sources.reading import Loaded, read_ahead, ticks_of, with_lags
-from hybridpca.sources.splits import Split
+from hybridpca.sources.splits import Flaws, Split
 from hybridpca.store.snapshots import Store
 from hybridpca.stream.incidents import Alarms, Event
 from hybridpca.stream.lanes import Crew, InFlight, done
@@ -41,6 +41,7 @@ class Outcome:
     # Those of them that a checkpoint had when the command started.
     rows_before: int = 0
     thin_windows: int = 0
+    flaws: Flaws = field(default_factory=Flaws)
     versions: set[int] = field(default_factory=set)
     model: Model | None = None
 
@@ -66,12 +67,12 @@ class FileJob:
         while site.budget and model.accuracy < spec.accuracy:
             site.budget = next_budget(spec, site.budget, model.accuracy)
             model = self._fit_once(site, f"Refining to {site.budget:,} rows")
-        self._record(store.publish(replace(model, feature_names=source.columns.names)))
+        self._record(store.publish(source.columns.features.given_to(model)))
 
     def hash(self, plan: HashingPlan, store: Store, sink: Sink | None) -> None:
         """Store the model, which needs only the columns, and write the rows through it."""
         output = self._output(plan.output_width(self._source.width), alarms=False)
-        model = Versions(plan.init, store).number(plan.model(self._source.width, self._source.columns.names))
+        model = Versions(plan.init, store).number(plan.model(self._source.width, self._source.columns.features))
         self._record(model)
         if sink is not None:
             self._apply(model, output, sink, Alarms(1, self._report))
@@ -79,6 +80,7 @@ class FileJob:
     def _fit_once(self, site: Site, stage: str) -> Model:
         tally, in_flight = Tally(site, self._source.least_rows), InFlight(site.workers, 1)
         for block in self._blocks(self._source.splits(), stage, site.spec.lags):
+            site.expects_gaps |= block.flaws.missing > 0
             if count := block.n_rows - block.unready:
                 in_flight.add(tally.add(block.worker, block.rows, slice(block.unready, None), count))
         self._outcome.rows = tally.count + min(tally.count, site.spec.lags)
@@ -120,8 +122,12 @@ class FileJob:
         return with_lags(blocks, self._crew.workers, lags) if lags else blocks
 
     def _read(self, splits: Iterable[Split], stage: str | None) -> Iterator[Loaded]:
+        flaws = Flaws()
         for block in read_ahead(splits, self._crew.workers, self._router):
             self._crew.raise_failure()
+            # The input may be read more than once, and not always whole.
+            flaws = flaws.plus(block.flaws)
+            self._outcome.flaws = max(self._outcome.flaws, flaws)
             if block.n_rows:
                 yield block
             if stage is not None:

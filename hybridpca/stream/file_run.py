@@ -97,7 +97,7 @@ class FileRun(FileJob):
         def publish(model: Model) -> Model:
             return self._record(versions.publish(model))
 
-        self._learner = Learner(plan, source.width, source.columns.names, self._crew, self._router.groups, publish)
+        self._learner = Learner(plan, source.width, source.columns.features, self._crew, self._router.groups, publish)
         self._alarms, self._monitor = alarms, None
         if self._rows or alarms:
             score = partial(

@@ -16,7 +16,8 @@ from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core.rows import Names
 from hybridpca.errors import SettingError
 from hybridpca.sinks.outlets import Destination
-from hybridpca.sources.columns import Choices, Columns
+from hybridpca.sources.choices import Choices
+from hybridpca.sources.columns import Columns
 from hybridpca.sources.kafka_topic import KafkaOptions
 from hybridpca.sources.logs import LogOptions, open_log
 from hybridpca.store.folder import Location, StorageOptions
@@ -30,6 +31,7 @@ from hybridpca.stream.lanes import Crew, in_lane
 from hybridpca.stream.node_outputs import NodeOutputs
 from hybridpca.stream.outbox import Destinations, default_dead_letters
 from hybridpca.stream.outputs import Channel
+from hybridpca.stream.plan import use_of_times
 from hybridpca.stream.pushed import Work
 from hybridpca.stream.recovery import Recovery, RecoveryOptions, stopped_by_signals
 from hybridpca.windows.window import Span
@@ -49,6 +51,15 @@ class follow(Stream):
         time_column: str | None = None,
         id_column: str | None = None,
         ignore: Sequence[str] = (),
+        include: Sequence[str] = (),
+        categories: Sequence[str] = (),
+        missing: Sequence[str | float] = (),
+        time_format: str | None = None,
+        time_zone: str | None = None,
+        header: bool | None = None,
+        decimal: str | None = None,
+        encoding: str = "utf-8",
+        sheet: str | None = None,
         format: str | None = None,
         start: Moment = "earliest",
         group: str | None = None,
@@ -64,7 +75,10 @@ class follow(Stream):
     ) -> None:
         self.job: Job = UnwindowedJob()
         self._url = os.fspath(url)
-        self._choices = Choices(time_column, id_column, (ignore,) if isinstance(ignore, str) else tuple(ignore))
+        lists = _texts(ignore), _texts(include), _texts(categories), _texts(missing)
+        self._choices = Choices(
+            time_column, id_column, *lists, time_format, time_zone, header, decimal, encoding, sheet
+        ).checked()
         self._options = LogOptions(format, start, group, skip_lost, kafka_options, storage_options)
         open_log(self._url, self._choices, self._options)
         self._recovery = RecoveryOptions(checkpoint_every, checkpoint_codec, resume)
@@ -135,7 +149,8 @@ class follow(Stream):
         else:
             # Enough to outlive a worker.
             store = Store(stack.enter_context(TemporaryDirectory(prefix="hybridpca-")), keep=2)
-        choices = replace(self._choices, model=plan.init if plan and self.feeds_directly else None)
+        direct = plan if self.feeds_directly else None
+        choices = self._choices._replace(model=direct.init if direct else None, times=use_of_times(direct))
         log = open_log(self._url, choices, self._options, to.urls)
         recovery = Recovery(store, self._recovery, self._stop)
         return FollowedJob(log, plan, recovery, _Pipeline(self), cluster, routing, to, self._until_caught_up)
@@ -215,6 +230,10 @@ class sink_to_rows(Sink):
 
     def update(self, x: object, who: Any = None, metadata: Any = None) -> list[Any]:
         return []
+
+
+def _texts(given: Any) -> Names:
+    return tuple(map(str, [given] if isinstance(given, str | int | float) else given))
 
 
 def followed_source(node: Stream) -> follow | None:

@@ -90,7 +90,7 @@ class FollowedJob:
     def _check(self, columns: Columns) -> None:
         selection = columns.selection
         if self.plan is not None and self.face.relay is None:
-            output = OutputRows(self.plan.output_width(len(selection.features)), alarms=True)
+            output = OutputRows(self.plan.output_width(selection.width), alarms=True)
             output.check_labels(selection.labels, taken=(*self.log.origin, "kafka_key", "kafka_time", "alarm_id"))
 
     def _attempt(self) -> bool:
@@ -141,7 +141,7 @@ class _Attempt:
             if state and state["job"]:
                 self._job.restore(state["job"])
             elif of.face.relay is None:
-                self._job.expect(len(columns.selection.features), columns.names)
+                self._job.expect(columns.selection.width, columns.features)
             stack.enter_context(opened.pop_all())
         # The lanes must have ended before what they write to is closed.
         stack.callback(crew.stop_lanes)

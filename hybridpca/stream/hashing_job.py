@@ -5,8 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from hybridpca.core.features import Features
 from hybridpca.core.model import Model
-from hybridpca.core.rows import Names, require_finite
+from hybridpca.core.rows import has_gaps
 from hybridpca.sources.shelves import HeldRows
 from hybridpca.store.state import State
 from hybridpca.stream.batch import Intake, ScoredBatch
@@ -51,7 +52,7 @@ class UnwindowedJob:
     def accept(self, item: Any, receipt: Callable[[], None] | None = None) -> None:
         pass
 
-    def expect(self, width: int, names: Names | None) -> None:
+    def expect(self, width: int, features: Features) -> None:
         pass
 
     def restore(self, state: State) -> None:
@@ -78,8 +79,8 @@ class HashingJob(UnwindowedJob):
             batch = self._intake.check(item)
             if count := len(batch.X):
                 if self.starting_model is None:
-                    # A bad batch must not settle the features. In later ones, hashing itself finds the gaps.
-                    require_finite(batch.X)
+                    # A bad batch must not settle the features. Hashing itself checks later ones.
+                    has_gaps(batch.X)
                 model = self.starting_model or self._start(batch.X.shape[1])
                 if self._outputs.wanted("scores"):
                     scores = vars(scored(model, batch.X))
@@ -91,8 +92,8 @@ class HashingJob(UnwindowedJob):
             if receipt is not None:
                 receipt()
 
-    def expect(self, width: int, names: Names | None) -> None:
-        self._intake.names = names
+    def expect(self, width: int, features: Features) -> None:
+        self._intake.features = features
         self._start(width)
 
     @property
@@ -104,14 +105,14 @@ class HashingJob(UnwindowedJob):
 
     def restore(self, state: State) -> None:
         self.starting_model, self.counts = self._versions.adopt(state["model"]), Counts(**state["counts"])
-        self._intake.names = state["model"].feature_names
+        self._intake.features = state["model"].features
         self._intake.settle(state["model"].n_features)
 
     def flush(self) -> None:
         self.crew.raise_failure()
 
     def _start(self, width: int) -> Model:
-        unnumbered = self._plan.model(width, self._intake.names)
+        unnumbered = self._plan.model(width, self._intake.features)
         self._intake.settle(width)
         model = self.starting_model = self.crew.run(self._versions.number, unnumbered)
         self.counts.models += 1

@@ -9,9 +9,10 @@ from typing import NamedTuple, Protocol
 from hybridpca.cluster.site import Placed, SamplePart, Site
 from hybridpca.cluster.tally import Tally
 from hybridpca.core.accuracy import next_budget
+from hybridpca.core.features import Features
 from hybridpca.core.model import Model
 from hybridpca.core.moments import blend
-from hybridpca.core.rows import Array, Names
+from hybridpca.core.rows import Array, has_gaps
 from hybridpca.store.state import Part, State, fields_of, set_fields
 from hybridpca.stream.lanes import Crew, done
 from hybridpca.stream.pane import Pane
@@ -64,21 +65,23 @@ class Learner:
     def __init__(
         self,
         plan: Plan,
-        features: int,
-        names: Names | None,
+        n_features: int,
+        features: Features,
         crew: Crew,
         groups: list[list[int]],
         publish: Callable[[Model], Model],
     ) -> None:
-        width = self.width = plan.spec.lagged_width(features)
+        width = self.width = plan.spec.lagged_width(n_features)
         plan.spec.most_components(width)
         self._plan = plan
-        self._names = names
+        self._features = features
         self._workers = crew.workers
         self._publish = publish
         window = plan.window
         most_rows = window.size if window.by_count and not plan.decay else math.inf
         site = self._site = Site(crew.workers, groups, width, plan.spec, window.size // window.pane, most_rows)
+        # A row may get its gaps from those before it.
+        site.expects_gaps = plan.spec.lags > 0
         self.lane = crew.lane("models", _QUEUED_WINDOWS)
         self.panes: Panes[Pane] = Panes(plan.window, lambda: Pane(self._new_tally))
         self.guard: Guard | None = None
@@ -100,6 +103,10 @@ class Learner:
     def pane_bytes(self) -> int:
         """About, with its sample."""
         return 4 * self.width**2 + 8 * self.width * self._site.sampling.size
+
+    def expect_gaps(self) -> None:
+        """Call before rows with gaps are added to a pane."""
+        self._site.expects_gaps = True
 
     def saved(self) -> State:
         """As it will be when the models that have been asked for are ready."""
@@ -165,6 +172,7 @@ class Learner:
         """A model of the stream's first rows, which is not published."""
         # Exact and apart, so that it takes no turn from a sketch's seeds.
         site = Site(self._workers, [[0]], rows.shape[1], replace(self._plan.spec, solver="exact"), 0, len(rows))
+        site.expects_gaps = has_gaps(rows)
         tally = Tally(site)
         tally.add(0, self._workers.put(rows, 0), slice(None), len(rows))
         return self.lane.submit(self._solve, site.gather([tally])[0], tally.sample)
@@ -213,6 +221,9 @@ class Learner:
         if self._plan.decay and request.refreshed_at is None:
             self._decayed, self._saved_decayed = moments, []
         solved, bound = self._solve(moments, evidence.samples, request.strays), self._plan.window.bound
+        if before is not None and solved.empty_rows > 0 and solved.n_samples - solved.empty_rows <= before.n_components:
+            self.thin_windows, self._previous = self.thin_windows + 1, before
+            return before
         scored = request.handover.watched
         if before is not None and evidence.unseen:
             scored = [(before, limits.score_unseen(before, evidence, moments.worker))]
@@ -236,5 +247,5 @@ class Learner:
         return Placed(home, [self._workers.submit(blend, old, new, decay, worker=at) for old, new, at in tiles])
 
     def _solve(self, summary: Placed, samples: list[SamplePart], strays: Array | float = 0) -> Model:
-        self._previous = replace(self._site.solve(summary, self._previous, samples, strays), feature_names=self._names)
+        self._previous = self._features.given_to(self._site.solve(summary, self._previous, samples, strays))
         return self._previous

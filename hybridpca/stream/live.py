@@ -13,7 +13,7 @@ import numpy as np
 from hybridpca.cluster.routing import ByKey, Router
 from hybridpca.cluster.tally import Tally
 from hybridpca.core.model import Model
-from hybridpca.core.rows import Array, block_rows, require_finite, working_dtype
+from hybridpca.core.rows import Array, block_rows, has_gaps, working_dtype
 from hybridpca.sources.shelves import HeldRows
 from hybridpca.stream.batch import Batch, Intake, Labels, rows_of
 from hybridpca.stream.feeder import Feeder
@@ -87,10 +87,11 @@ class LiveJob:
             batch = self._intake.check(item)
             # Folding reads every value, so it serves as the check too.
             folded = None if (held := isinstance(batch.X, HeldRows)) else self._fold_whole(batch)
-            if folded is None and not held:
-                require_finite(batch.X)
+            incomplete = batch.X.incomplete if held else folded is None and has_gaps(batch.X)
             if len(batch.X) and not self._intake.settled:
                 self._start(batch.X.shape[1])
+            if incomplete:
+                self._learner.expect_gaps()
             with self._working() as now:
                 self._take(batch, now, receipt, folded)
 
@@ -148,8 +149,8 @@ class LiveJob:
             self._busy_seconds += time.monotonic() - began
 
     def _start(self, width: int) -> None:
-        names, groups = self._intake.names, self._router.groups
-        self._learner = Learner(self._plan, width, names, self.crew, groups, self._publish)
+        features, groups = self._intake.features, self._router.groups
+        self._learner = Learner(self._plan, width, features, self.crew, groups, self._publish)
         self._scores = LiveScores(
             self._plan,
             width,

@@ -204,7 +204,7 @@ class Monitor:
         chosen = np.flatnonzero(strays & (beside == 0) & (rows.ticks != UNLEARNED))
         if model.weighs_residual and len(chosen):
             excess = score[chosen, None] * (model.limits.distance * self._plan.spec.false_alarm_rate)
-            shrunk = (rows.values(chosen) - model.mean) / np.sqrt(np.maximum(excess, 1))
+            shrunk = (model.filled(rows.values(chosen)) - model.mean) / np.sqrt(np.maximum(excess, 1))
             pane = self._learner.panes.at(int(rows.ticks[chosen[-1]]))
             pane.strays = pane.strays + shrunk.T @ shrunk
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from hybridpca.core.features import Features
 from hybridpca.core.hashing import hashing_model
 from hybridpca.core.model import Model
-from hybridpca.core.rows import Names
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import SettingError, require_count
 from hybridpca.stream.incidents import require_smoothing
@@ -86,8 +86,8 @@ class HashingPlan:
     def output_width(self, features: int) -> int:
         return self.spec.most_components(features)
 
-    def model(self, width: int, names: Names | None) -> Model:
-        return self.init or hashing_model(self.spec, width, names)
+    def model(self, width: int, features: Features) -> Model:
+        return self.init or hashing_model(self.spec, width, features)
 
 
 def make_plan(
@@ -103,6 +103,10 @@ def make_plan(
     span = watch.accept_after
     accept_after = _WINDOWS_TO_ACCEPT * window.size if span is None else window.ticks("accept_after", span)
     return replace(plan, watch=Watch(accept_after, watch.smooth))
+
+
+def use_of_times(plan: Plan | HashingPlan | None) -> Literal["used", "needed"]:
+    return "needed" if isinstance(plan, Plan) and not plan.window.by_count else "used"
 
 
 def _check_init(init: object, spec: PCASpec) -> None:

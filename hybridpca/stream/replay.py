@@ -78,6 +78,8 @@ class Replay:
     def _learn(self, block: Loaded, interrupted: Callable[[], bool]) -> tuple[int, list[Stretch]]:
         learner, window = self._learner, self._plan.window
         ticks: Array = np.arange(self.rows, self.rows + block.n_rows) if window.by_count else ticks_of(block.labels)
+        if block.flaws.missing:
+            learner.expect_gaps()
         models, start = [], 0
         tasks: list[Ref] = []
         while start < block.n_rows and not (start and interrupted()):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from hybridpca.core.rows import Names
+from hybridpca.core.encoding import Encoding
+from hybridpca.core.features import Features
 from hybridpca.store.state import State
 from hybridpca.stream.lanes import done
 from hybridpca.stream.live import LiveJob
@@ -17,9 +18,9 @@ _MOST_PANES_AHEAD, _AHEAD_SHARE = 1000, 0.25
 
 
 class ResumableJob(LiveJob):
-    def expect(self, width: int, names: Names | None) -> None:
+    def expect(self, width: int, features: Features) -> None:
         """Settle the features before any batch has come."""
-        self._intake.names = names
+        self._intake.features = features
         self._start(width)
 
     def hear(self, caught_up: Mapping[int, bool]) -> None:
@@ -98,7 +99,8 @@ class ResumableJob(LiveJob):
             counts, starting = dict(vars(self.counts)), self._scores.starting
             return {
                 "width": self._intake.width,
-                "names": self._intake.names,
+                "names": self._intake.features.names,
+                "encoding": self._intake.features.encoding.saved(),
                 "counts": self.after_models(lambda: counts | {"models": self.counts.models}),
                 "reached": self._reached,
                 "watermark": self._watermark.saved(),
@@ -109,7 +111,7 @@ class ResumableJob(LiveJob):
             }
 
     def restore(self, state: State) -> None:
-        self.expect(state["width"], state["names"])
+        self.expect(state["width"], Features(state["names"], Encoding.restored(state.get("encoding"))))
         self.counts, self._reached = Counts(**state["counts"]), state["reached"]
         self._watermark.restore(state["watermark"], time.monotonic())
         self._learner.restore(state["learner"], self._versions.adopt)

@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from hybridpca.core.rows import working_dtype
+from hybridpca.sources.blocks import gaps_in
 from hybridpca.sources.external_sort import ExternalSort
 from hybridpca.sources.reading import Loaded, ticks_of
-from hybridpca.sources.splits import SPLIT_BYTES, Block, Split
+from hybridpca.sources.splits import SPLIT_BYTES, Block, Flaws, Split
 from hybridpca.windows.watermark import BEFORE_ALL
 
 _TICK, _PLACE, _ROW = "_hybridpca_tick", "_hybridpca_place", "_hybridpca_row"
@@ -49,7 +50,8 @@ class TimeOrder:
         """The rows by time, each labelled with its place in the input."""
         for table in self._by_time:
             values = table[_ROW].combine_chunks().flatten().to_numpy()
-            read = partial(Block, values.reshape(len(table), -1), table.drop_columns([_TICK, _ROW]))
+            rows = values.reshape(len(table), -1)
+            read = partial(Block, rows, table.drop_columns([_TICK, _ROW]), Flaws(gaps_in(rows).missing))
             yield Split(read, self._file_bytes * len(table) // self._count, holds_data=True)
 
     def hold_output(self, table: pa.Table) -> None:

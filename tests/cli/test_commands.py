@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from hybridpca import HybridPCA, HybridPCAError, load_model, save_model
-from hybridpca.sources import csv_file
+from hybridpca.sources import text_file
 from hybridpca.store.snapshots import Store
 from hybridpca.stream import time_order
 from tests.support import assert_is_pca_of, command, correlated, models_in, python, seconds
@@ -21,7 +21,7 @@ RUN = ["--time-column", "time", "--id-column", "id", "--window", "60s", "--slide
 @pytest.fixture
 def frame(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(csv_file, "_RANGE_BYTES", (4000, 4000))
+    monkeypatch.setattr(text_file, "_RANGE_BYTES", (4000, 4000))
     monkeypatch.setattr(time_order, "SPLIT_BYTES", 8000)
     times = np.sort(np.random.default_rng(0).integers(0, 200, 600))
     frame = pd.DataFrame(correlated(600, 5, offset=9) * [1, 10, 100, 1, 1], columns=FEATURES)
@@ -146,7 +146,7 @@ def test_text_stays_text_in_a_spreadsheet(frame):
         ("fit rows.csv --store nowhere://s", "Protocol not known"),
         ("fit rows.csv --store s --config typo.yaml", "unknown setting 'component'. Did you mean 'components'"),
         ("fit rows.csv --store s --workers 2 --scheduler tcp://127.0.0.1:1", "only one of them"),
-        ("run rows.csv --store s --window 5min", "--time-column"),
+        ("run rows.csv --store s --window 5min --ignore time", "--time-column"),
         ("run rows.csv --store s --window 3rows --components 3", "would never give a model"),
         ("run rows.csv --store s --window 1ms --time-column time --ignore a --components 4 --decay 1", "decay is 1.0"),
         ("run rows.csv --store s --window 50rows --out rows.csv", "would be lost"),

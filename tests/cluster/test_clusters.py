@@ -54,7 +54,8 @@ def test_workers_are_ordered_by_host():
 
 def test_the_covariance_is_a_dask_array_in_chunks_of_the_chosen_size():
     X, tiling = correlated(50, 10), Tiling(10, 4)
-    array = scatter_array([opaque(summarise(X, tile)) for tile in tiling.tiles], tiling)
+    sides = [opaque(summarise(X, tile).marginals()) for tile in tiling.tiles if tile.symmetric]
+    array = scatter_array([opaque(summarise(X, tile)) for tile in tiling.tiles], tiling, sides)
     assert array.chunks == ((3, 3, 4), (3, 3, 4))
     assert array.compute() == pytest.approx(summarise(X).matrix())
     assert (len(Tiling(4096).tiles), len(Tiling(4097).tiles)) == (1, 3)

@@ -74,7 +74,7 @@ def test_a_float32_row_too_large_to_square_gets_a_finite_score():
     ("rows", "message"),
     [
         (np.ones((2, 5)), "5 features, but 4"),
-        (np.array([[1, 2, np.nan, 4]]), "Row 0, column 2"),
+        (np.array([[1, 2, 1e308, 4]]), "Row 0, column 2"),
         (pd.DataFrame(np.ones((1, 3)), columns=list("abd")), "lacks the feature 'c'"),
         (np.array([list("wxyz")]), "real numbers"),
     ],

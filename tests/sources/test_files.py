@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hybridpca import HybridPCAError
-from hybridpca.sources import csv_file, external_sort, npy, parquet
-from hybridpca.sources.columns import Choices
+from hybridpca.sources import external_sort, npy, parquet, text_file
+from hybridpca.sources.choices import Choices
 from hybridpca.sources.files import FileSource
 from tests.support import correlated, seconds
 
@@ -20,8 +20,8 @@ CLEAN = FRAME.to_csv(index=False, lineterminator="\n")
 
 @pytest.fixture(autouse=True)
 def small_splits(monkeypatch):
-    monkeypatch.setattr(csv_file, "_RANGE_BYTES", (997, 997))
-    monkeypatch.setattr(csv_file, "_SAMPLE_BYTES", 4000)
+    monkeypatch.setattr(text_file, "_RANGE_BYTES", (997, 997))
+    monkeypatch.setattr(text_file, "_SAMPLE_BYTES", 4000)
     monkeypatch.setattr(npy, "SPLIT_BYTES", 1000)
     monkeypatch.setattr(parquet, "SPLIT_BYTES", 2000)
     monkeypatch.setattr(parquet, "_MOST_GROUP_BYTES", 4000)
@@ -58,7 +58,7 @@ SAVED = {
 def test_csv_as_people_save_it(tmp_path, form, compressed):
     path = tmp_path / ("rows.csv.gz" if compressed else "rows.csv")
     path.write_bytes((gzip.compress if compressed else bytes)(SAVED[form].encode()))
-    rows, labels, source = read(path, time="time")
+    rows, labels, source = read(path, time_column="time", ignore=("note",) * ("note" in SAVED[form]))
     assert source.columns.names == ("a", "b", "c")
     np.testing.assert_array_equal(rows, X)
     np.testing.assert_array_equal(labels["time"].to_numpy(), seconds(range(300)))
@@ -83,7 +83,7 @@ def test_a_first_row_that_could_be_names_or_values(tmp_path, first_row):
 def test_parquet_in_small_and_oversized_row_groups(tmp_path, group_rows, dtype):
     frame = FRAME.astype(dict.fromkeys("abc", dtype)).assign(name="pump").set_index(np.arange(300) ** 2)
     frame.to_parquet(tmp_path / "rows.parquet", row_group_size=group_rows)
-    rows, labels, source = read(tmp_path / "rows.parquet", time="time", id="name")
+    rows, labels, source = read(tmp_path / "rows.parquet", time_column="time", id_column="name")
     assert rows.dtype == dtype and labels.column_names == ["time", "name"]
     assert len(list(source.splits())) > 2
     np.testing.assert_array_equal(rows, X.astype(dtype))
@@ -103,7 +103,7 @@ def test_globs_and_folders_sort_by_number_and_match_columns_by_name(tmp_path):
     FRAME[100:][["c", "time", "a", "b"]].to_parquet(tmp_path / "part10.parquet")
     (tmp_path / "_SUCCESS").touch()
     for inputs in (tmp_path, tmp_path / "part*"):
-        np.testing.assert_array_equal(read(inputs, time="time")[0], X)
+        np.testing.assert_array_equal(read(inputs, time_column="time")[0], X)
     FRAME.drop(columns="b").to_csv(tmp_path / "part11.csv", index=False)
     with pytest.raises(HybridPCAError, match=r"part11.csv lacks the column 'b'"):
         read(tmp_path)
@@ -117,17 +117,15 @@ def with_line_200(text):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", with_line_200("2026-01-01,1,oops,3"), "line 200: 'b' is 'oops'"),
-        ("a.csv", with_line_200("2026-01-01,1,,3"), "line 200: 'b' is empty or NaN"),
-        ("a.csv", with_line_200("2026-01-01,1,2,inf"), "line 200: 'c' is inf"),
+        ("a.csv", with_line_200("2026-01-01,1,2,1e200"), "line 200: 'c' is 1e.200"),
+        ("a.csv", with_line_200('2026-01-01,1,"2,5",3'), "line 200: 'b' is '2,5'.*--decimal"),
         ("a.csv", with_line_200("2026-01-01,1,2"), "line 200 has 3 fields"),
-        ("a.csv", with_line_200("01/02/2026,1,2,3"), "line 200: 'time' is '01/02/2026'.*ISO 8601"),
+        ("a.csv", with_line_200("01/02/2026,1,2,3"), "line 200: 'time' is '01/02/2026'.*--time-format day-first"),
         ("a.csv", with_line_200(",1,2,3"), "line 200: 'time' is empty"),
         ("a.csv", "time,a,a\n2026-01-01,1,2\n", "'a' appears more than once"),
-        ("a.csv", "Time,a\n2026-01-01,1\n", "Did you mean 'Time'"),
-        ("a.csv", "time,a,b\n2026-01-01,1,12%\n", "'b' holds text such as '12%'"),
+        ("a.csv", "times,a\n2026-01-01,1\n", "Did you mean 'times'"),
         ("a.csv", 'time,a,b\n2026-01-01,1,"1,200"\n', "decimals or thousands"),
-        ("a.csv", "time,a\n2026-01-01,on\n", "no columns of numbers"),
+        ("a.csv", "time,a\n2026-01-01,on\n", "no columns to use"),
         ("a.csv", "", "is empty"),
         ("a.csv", "time,a\n", "no rows"),
         ("a.csv", CLEAN + "2026-01-01,1,2,3,4\n", "line 302 has 5 fields"),
@@ -140,14 +138,15 @@ def with_line_200(text):
         ("a.csv", CLEAN.encode("utf-16"), "not UTF-8"),
         ("a.parquet", "time,a\n", "a.parquet.*Parquet"),
         ("a.npy", "time,a\n", "a.npy"),
-        ("a.xlsx", "", "Give .csv"),
+        ("a.xlsx", "time,a\n", "a.xlsx"),
+        ("a.pdf", "", "Give .csv"),
     ],
     ids=lambda value: str(value)[-24:],
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(HybridPCAError, match=message):
-        read(tmp_path / name, time="time")
+        read(tmp_path / name, time_column="time")
 
 
 @settings(max_examples=25)

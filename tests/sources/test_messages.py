@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybridpca import HybridPCA, HybridPCAError
-from hybridpca.sources.columns import Choices
+from hybridpca.sources.choices import Choices
 from hybridpca.sources.message_kinds import layout_of
 from hybridpca.sources.messages import decode
 from tests.support import correlated
@@ -32,7 +32,7 @@ def named(row):
 
 
 ENCODINGS = {
-    "objects": [dumped(named(row) | {"note": "text"}) for row in X],
+    "objects": [dumped(named(row) | {"note": f"row {at}"}) for at, row in enumerate(X)],
     "objects in another order": [dumped(named(X[0])), *(dumped(dict(reversed(named(row).items()))) for row in X[1:])],
     "pretty objects": [json.dumps(named(row), indent=2).encode() for row in X],
     "lists of objects": [dumped(list(map(named, rows))) for rows in np.split(X, 4)],
@@ -46,7 +46,7 @@ ENCODINGS = {
 
 def decoded(values, sample=None, format=None, **choices):
     layout = layout_of(sample or values, "the topic", Choices(**choices), format)
-    return decode(layout, values, None if "time" in choices else np.arange(len(values)) + 1000)
+    return decode(layout, values, None if "time_column" in choices else np.arange(len(values)) + 1000)
 
 
 @pytest.mark.parametrize("name", ENCODINGS)
@@ -69,18 +69,15 @@ def test_junk_costs_no_other_message_its_rows(name, junk, place):
 @pytest.mark.parametrize(
     ("name", "value", "reason"),
     [
-        ("objects", b'{"a": 1, "b": 2}', "lacks the field 'c'"),
-        ("objects", b'{"a": 1, "b": null, "c": 3}', "'b' is null"),
-        ("objects", b'{"a": 1, "b": "2", "c": 3}', "'b' is \"2\""),
+        ("objects", b'{"heartbeat": 1}', "lacks the field 'a'"),
+        ("objects", b'{"a": 1, "b": "two", "c": 3}', "'b' is \"two\""),
         ("objects", b'{"a": 1, "b": 1e200, "c": 3}', "'b' is 1e+200"),
         ("objects", b"[1, 2, 3]", "not a JSON object"),
-        ("objects", b'[{"a": 1, "b": 2, "c": 3}, {"a": 1}]', "lacks the field 'b'"),
+        ("objects", b'[{"a": 1, "b": 2, "c": 3}, {"d": 1}]', "lacks the field 'a'"),
         ("objects", b"[" * 100_000, "depth"),
         ("arrays", b"[1, 2]", "not an array of 3 numbers"),
-        ("float32", np.float32([1, np.nan, 3]).tobytes(), "'x1' is nan"),
         ("float32", np.float64([1, 2, 3]).tobytes(), "24 bytes"),
         ("arrow streams", arrow({"a": [1.0], "b": [2.0]}), "lacks the field 'c'"),
-        ("arrow streams", arrow({"a": [1.0], "b": [None], "c": [2.0]}), "'b' is empty"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -89,22 +86,40 @@ def test_a_bad_message_gets_a_reason(name, value, reason):
     assert np.array_equal(rows.rows, X) and reason in reasons[len(ENCODINGS[name])]
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("objects", b'{"a": 1, "c": 3}'),
+        ("objects", b'{"a": "1", "b": null, "c": 3}'),
+        ("objects", b'{"a": 1, "b": "N/A", "c": 3}'),
+        ("objects", b'{"a": 1, "b": -200, "c": 3}'),
+        ("arrays", b"[1, null, 3]"),
+        ("float32", np.float32([1, np.nan, 3]).tobytes()),
+        ("arrow streams", arrow({"a": [1.0], "b": [None], "c": [3.0]})),
+    ],
+)
+def test_a_message_with_a_gap_is_a_row(name, value):
+    rows, reasons = decoded([*ENCODINGS[name], value], missing=("-200",))
+    assert not reasons
+    np.testing.assert_array_equal(rows.rows, [*X, [1, np.nan, 3]])
+
+
 def test_times_in_every_spelling_may_be_mixed():
     micro = int(NOON.astype(int))
     spellings = ["2026-05-01T12:00:00.25Z", "2026-05-01 14:00:00.250+02:00", "2026-05-01T12:00:00.250"]
     spellings += [micro / 1e6, micro // 1000, micro, micro * 1000]
     bad = ["yesterday", None, 1e30, True]
     values = [dumped({"t": time, "id": 7, "a": 1.5}) for time in (*spellings, *bad)]
-    rows, reasons = decoded(values, time="t", id="id")
+    rows, reasons = decoded(values, time_column="t", id_column="id")
     assert rows.times.tolist() == [NOON.item()] * len(spellings) and rows.ids.tolist() == ["7"] * len(spellings)
     assert len(reasons) == len(bad) and all("'t' is" in reason for reason in reasons.values())
 
 
 def test_columns_of_arrays_are_chosen_by_number_and_an_arrow_time_keeps_its_zone():
-    rows, _ = decoded([dumped([1777636800.25, 1, 2, 3])], time="x0", ignore=("x2",))
+    rows, _ = decoded([dumped([1777636800.25, 1, 2, 3])], time_column="x0", ignore=("x2",))
     assert (rows.rows.tolist(), rows.times[0]) == ([[1, 3]], NOON)
     zoned = pa.array([NOON.item()], pa.timestamp("ms", "UTC")).cast(pa.timestamp("ms", "Asia/Tokyo"))
-    assert decoded([arrow({"t": zoned, "a": [1]})], time="t")[0].times[0] == NOON
+    assert decoded([arrow({"t": zoned, "a": [1]})], time_column="t")[0].times[0] == NOON
 
 
 def test_a_starting_model_decides_the_features():
@@ -131,4 +146,4 @@ def test_other_bytes_are_not_taken_for_float32(values):
 
 def test_float32_holds_no_time():
     with pytest.raises(HybridPCAError, match="too coarse for times"):
-        decoded(ENCODINGS["float32"], time="x0")
+        decoded(ENCODINGS["float32"], time_column="x0")

@@ -63,11 +63,12 @@ def test_numpy_alone_reads_a_snapshot(place):
         "explained_variance",
         "mean",
         "metadata",
+        "present",
         "rotation",
         "scale",
         "whitener",
     ]
-    assert json.loads(str(stored["metadata"]))["format_version"] == 2
+    assert json.loads(str(stored["metadata"]))["format_version"] == 3
     whitened = (X - stored["mean"]) / stored["scale"] @ stored["components"].T / np.sqrt(stored["explained_variance"])
     np.testing.assert_allclose(whitened, MODEL.transform(X))
 

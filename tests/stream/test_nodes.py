@@ -217,7 +217,6 @@ def test_memory_does_not_grow_with_the_stream(client):
 @pytest.mark.parametrize(
     ("batch", "message"),
     [
-        (Batch(X[:5] * np.nan, seconds(range(5))), "Row 0, column 0"),
         (Batch(X[:5, :3], seconds(range(5))), "3 features, but 6"),
         (Batch(X[:5] * 1e200, seconds(range(5))), "overflow"),
         (Batch(X[:5]), "no times"),
@@ -321,9 +320,9 @@ def test_a_bad_batch_behind_a_buffer_is_reported_once_and_nothing_is_taken_twice
     node = source.buffer(4).windowed_pca(2, Window("100rows"))
     models = other.buffer(5).sink_to_list()
     node.sink(other.emit)
-    source.emit(X[:5] * np.nan)
+    source.emit(X[:5] * 1e200)
     time.sleep(0.3)
-    with pytest.raises(HybridPCAError, match="NaN"):
+    with pytest.raises(HybridPCAError, match="overflow"):
         source.emit(X[:100])
     source.emit(X[:100])
     node.flush()
@@ -338,13 +337,13 @@ def test_flush_waits_for_a_source_that_ends_and_raises_what_stopped_it(client, f
             time.sleep(0.005)
             if index == 15 and fault == "the source":
                 raise ValueError("planted")
-            yield batch * np.nan if index == 15 and fault else batch
+            yield batch * 1e200 if index == 15 and fault else batch
 
     source = streamz.Stream.from_iterable(batches())
     node = (source.rescale(1, client) if client else source).windowed_pca(2, Window("1000rows"))
     models = node.sink_to_list()
     source.start()
-    with pytest.raises(ValueError, match=r"NaN|planted") if fault else nullcontext():
+    with pytest.raises(ValueError, match=r"overflow|planted") if fault else nullcontext():
         node.flush()
     assert_is_pca_of(models[0], X[:750] if fault else X)
 
