@@ -16,7 +16,7 @@ dependencies:
   - psutil>=7,<8
   - pyarrow>=25,<30
   - pydantic>=2.10,<3
-  - python-calamine>=0.5,<1
+  - python-calamine>=0.12,<1
   - python-duckdb>=1.5,<3
   - pyyaml>=6,<7
   - rich>=14,<16

@@ -20,6 +20,10 @@ class InputError(HybridPCAError, ValueError):
     """Rows or files cannot be used as they are."""
 
 
+class TooFewRowsError(InputError):
+    """The rows give no model."""
+
+
 class SnapshotError(HybridPCAError):
     """A snapshot is damaged or too new, or its store cannot be reached."""
 

@@ -1,10 +1,14 @@
 """Inputs on which other tools fail, through the estimator and through windowed streams."""
 
+import tracemalloc
+
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 
 from hybridpca import Batch, HybridPCA, Window
+from hybridpca.core.rows import BLOCK_BYTES
 from tests.support import assert_is_pca_of, correlated, pipeline, svd_pca
 
 
@@ -129,6 +133,41 @@ def test_case_9_a_new_leading_direction(clients, chunk_size):
 def test_case_10_tiny_and_empty_batches(fit):
     X = correlated(100, 8)
     assert_is_pca_of(fit(X, 5, cuts=(2, 2, 50, 99)), X)
+
+
+def test_case_11_a_large_read_only_memory_map(tmp_path):
+    block = correlated(50_000, 200, dtype=np.float16)
+    with open(tmp_path / "rows", "wb") as file:
+        file.writelines([block.data] * 20)
+    X = np.memmap(tmp_path / "rows", np.float16, "r", shape=(1_000_000, 200))
+    source, node, models = pipeline(3, Window("1000000rows"))
+    tracemalloc.start()
+    fitted = HybridPCA(3).fit(X).model_
+    source.emit(Batch(X))
+    node.flush()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # As float32, the rows would take 800 MB.
+    assert peak < 4 * BLOCK_BYTES
+    assert np.array_equal(X[-50_000:], block)
+    for model in (fitted, *models):
+        np.testing.assert_allclose(model.explained_variance, svd_pca(block)[0][:3] * 49_999 * 20 / 999_999, rtol=1e-6)
+
+
+def test_case_24_columns_go_by_name():
+    frame = pd.DataFrame(correlated(200, 4), columns=list("abcd"))
+    first, turned, lacking = frame[:100], frame[100:][list("dbac")], frame.drop(columns="c")
+    pca = HybridPCA(2).partial_fit(first).partial_fit(turned)
+    source, node, models = pipeline(2, Window("200rows"))
+    source.emit(Batch(first))
+    for call in (pca.partial_fit, pca.transform, pca.model_.score, lambda rows: source.emit(Batch(rows))):
+        with pytest.raises(ValueError, match="lacks the feature 'c'"):
+            call(lacking)
+    source.emit(Batch(turned))
+    node.flush()
+    for model in (pca.model_, *models):
+        assert_is_pca_of(model, frame.to_numpy())
+        np.testing.assert_allclose(model.transform(turned), model.transform(frame[100:].to_numpy()))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -15,8 +15,8 @@ from hybridpca.sources.choices import Choices
 from hybridpca.sources.columns import Columns
 from hybridpca.sources.kafka_topic import is_kafka
 from hybridpca.store.folder import shown
-from hybridpca.store.snapshots import Store, load_model
-from hybridpca.stream.plan import HashingPlan, Plan, WatchOptions, make_plan
+from hybridpca.store.snapshots import Store
+from hybridpca.stream.plan import HashingPlan, Plan, WatchOptions, for_each_key, make_plan
 from hybridpca.stream.recovery import Recovery, RecoveryOptions
 from hybridpca.windows.window import Window
 
@@ -34,9 +34,12 @@ def spec_of(settings: FitSettings, steady: bool) -> PCASpec:
 
 def plan_of(settings: RunSettings) -> Plan | HashingPlan:
     window = None if settings.method == "hashing" else _window(settings)
-    init = load_model(settings.init, storage_options=settings.storage_options) if settings.init else None
+    inits = Store(settings.init, settings.storage_options) if settings.init else None
+    of_some_key = inits.any_keys_model() if inits and settings.model_per else None
+    init = of_some_key or (inits.read().model if inits else None)
     watch = WatchOptions(settings.accept_after, settings.smooth) if isinstance(settings, MonitorSettings) else None
-    return make_plan(spec_of(settings, steady=True), window, settings.decay, settings.refresh_every, init, watch)
+    plan = make_plan(spec_of(settings, steady=True), window, settings.decay, settings.refresh_every, init, watch)
+    return for_each_key(plan, inits if of_some_key else None) if settings.model_per else plan
 
 
 def choices_of(settings: Settings, model: Model | None, times: Literal["unused", "used", "needed"]) -> Choices:
@@ -91,6 +94,8 @@ def show_columns(columns: Columns, source: str) -> None:
         notices.print(f"Time: {listed(list(filter(None, [selection.time, selection.clock])))}{written}.")
     if selection.id:
         notices.print(f"Id: {selection.id!r}.")
+    if selection.key:
+        notices.print(f"A model for each {selection.key!r}.")
     by_reason: dict[str, list[str]] = {}
     for name, reason in columns.left_out.items():
         by_reason.setdefault(reason, []).append(name)

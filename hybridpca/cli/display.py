@@ -35,6 +35,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def of_key(key: str | None) -> str:
+    return "" if key is None else f"Key {key!r}: "
+
+
 def model_line(model: Model) -> str:
     if model.method == "hashing":
         return (
@@ -44,7 +48,7 @@ def model_line(model: Model) -> str:
     sketch = f" Its sketch has an estimated accuracy of {model.accuracy:.2%}." if model.accuracy < 1 else ""
     drawn = " Its output is a place on a t-SNE map." if model.method == "tsne" else ""
     return (
-        f"Version {model.version}: {counted(model.n_components, 'component')} of "
+        f"{of_key(model.key)}Version {model.version}: {counted(model.n_components, 'component')} of "
         f"{counted(model.n_features, 'feature')} keep {model.explained_variance_ratio.sum():.1%} of the variance "
         f"of {counted(model.n_samples, 'row')}.{sketch}{drawn}"
     )

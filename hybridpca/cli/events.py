@@ -3,7 +3,7 @@
 import heapq
 from operator import attrgetter
 
-from hybridpca.cli.display import counted, results
+from hybridpca.cli.display import counted, of_key, results
 from hybridpca.sinks.outlets import Sink
 from hybridpca.stream.incidents import Event, Incident, NewNormal
 from hybridpca.stream.output_rows import event_table
@@ -14,9 +14,9 @@ _CAUSES = {"accept_after": "a change has outlasted --accept-after", "rebaseline"
 
 
 class EventLog:
-    def __init__(self, sink: Sink | None, timed: bool) -> None:
+    def __init__(self, sink: Sink | None, timed: bool, keyed: bool) -> None:
         self.sink = sink
-        self._timed = timed
+        self._timed, self._keyed = timed, keyed
         self._held: list[Event] = []
         self._longest: list[Incident] = []
         self._alarms = self._incidents = 0
@@ -35,20 +35,21 @@ class EventLog:
         self._alarms += sum(incident.rows for incident in incidents)
         self._longest = heapq.nlargest(_SHOWN_INCIDENTS, self._longest + incidents, attrgetter("rows", "peak"))
         if self.sink is not None:
-            self.sink.write(event_table(held, self._timed))
+            self.sink.write(event_table(held, self._timed, self._keyed))
 
     def show(self, rows: int) -> None:
         alarms = f"{counted(self._alarms, 'alarm')} ({self._alarms / rows:.1%})"
         results.print(f"{alarms} in {counted(self._incidents, 'incident')}.{' The longest:' * bool(self._longest)}")
         for incident in self._longest:
             results.print(
-                f"  {_shown(incident.start)} to {_shown(incident.end)}: {counted(incident.rows, 'row')}, "
+                f"  {of_key(incident.key)}{_shown(incident.start)} to {_shown(incident.end)}: "
+                f"{counted(incident.rows, 'row')}, "
                 f"up to {incident.peak:.3g} times the limit, from {', '.join(incident.features)}"
             )
 
 
 def new_normal_line(event: NewNormal) -> str:
-    return f"New normal at {_shown(event.time)}: {_CAUSES[event.cause]}."
+    return f"{of_key(event.key)}New normal at {_shown(event.time)}: {_CAUSES[event.cause]}."
 
 
 def _shown(stamp: object) -> str:

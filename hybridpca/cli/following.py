@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from hybridpca.cli import common
+from hybridpca.cli.common import MOST_NOTICES
 from hybridpca.cli.display import counted, model_line, notices
 from hybridpca.cli.events import new_normal_line
 from hybridpca.cli.settings import RunSettings
@@ -66,7 +67,8 @@ class _Screen:
         return channel in ("models", "events")
 
     def send(self, channel: Channel, item: object) -> None:
-        if isinstance(item, Model):
+        # The models of many keys would flood the screen.
+        if isinstance(item, Model) and (item.key is None or (self._job and self._job.counts.models <= MOST_NOTICES)):
             notices.print(model_line(item))
         elif isinstance(item, NewNormal):
             notices.print(new_normal_line(item))

@@ -9,17 +9,22 @@ from rich.text import Text
 
 from hybridpca.cli.display import counted, model_line, results
 from hybridpca.core.model import NO_LIMIT
-from hybridpca.core.rows import numbered_names
+from hybridpca.core.rows import listed, numbered_names
 from hybridpca.store.folder import StorageOptions, shown
 from hybridpca.store.format import describe
 from hybridpca.store.snapshots import Store
 
 _SHOWN_COMPONENTS = 20
 _SHOWN_LOADINGS = 3
+_SHOWN_KEYS = 20
 
 
-def show_store(url: str, version: int | None, as_json: bool, storage_options: StorageOptions) -> None:
-    store = Store(url, storage_options)
+def show_store(url: str, key: str | None, version: int | None, as_json: bool, storage_options: StorageOptions) -> None:
+    store = Store(url, storage_options).of_key(key)
+    if key is None and not store.latest() and (keys := store.keys()):
+        summary = f"{shown(url)} holds {counted(len(keys), 'key')}: {listed(keys, _SHOWN_KEYS)}. See one with --key."
+        click.echo(json.dumps({"keys": keys}, indent=2) if as_json else summary)
+        return
     snapshot, versions = store.read(version), store.versions()
     model, facts = snapshot.model, describe(snapshot)
     names = model.feature_names or numbered_names(model.n_features)
@@ -39,7 +44,9 @@ def show_store(url: str, version: int | None, as_json: bool, storage_options: St
         )
         return
 
-    results.print(f"{shown(url)} holds {counted(len(versions), 'version')}, from {versions[0]} to {versions[-1]}.")
+    results.print(
+        f"{store.folder.label} holds {counted(len(versions), 'version')}, from {versions[0]} to {versions[-1]}."
+    )
     results.print(model_line(model))
     if not model.n_components:
         return

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 from fsspec.implementations.local import LocalFileSystem
@@ -14,6 +15,7 @@ from hybridpca.cli import common
 from hybridpca.cli.display import counted, model_line, notices, progress_bars, results
 from hybridpca.cli.events import EventLog
 from hybridpca.cli.settings import AlarmSettings, FitSettings, RunSettings, ScoreSettings, Settings, flag
+from hybridpca.core.rows import listed
 from hybridpca.errors import SettingError
 from hybridpca.sinks.outlets import AlarmOutlet, Sink
 from hybridpca.sources.choices import Choices
@@ -21,26 +23,32 @@ from hybridpca.sources.files import FileSource
 from hybridpca.sources.kafka_topic import is_kafka
 from hybridpca.sources.splits import Flaws
 from hybridpca.store.folder import filesystem, shown
-from hybridpca.store.snapshots import load_model
+from hybridpca.store.snapshots import Store, load_model
 from hybridpca.store.state import State
 from hybridpca.stream.file_jobs import Outcome
 from hybridpca.stream.file_run import FileRun
 from hybridpca.stream.incidents import require_smoothing
+from hybridpca.stream.keyed_files import KeyedFiles
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.plan import HashingPlan, Plan, use_of_times
-from hybridpca.stream.recovery import Attempts, stopped_by_signals
+from hybridpca.stream.plan import HASHING_HAS_NO_KEYS, HashingPlan, Plan, use_of_times
+from hybridpca.stream.recovery import Attempts, Keeper, stopped_by_signals
 from hybridpca.stream.versions import Versions
 
 
 def fit(settings: FitSettings) -> None:
-    spec, command = (
-        common.spec_of(settings, steady=False),
-        _Command(settings, common.choices_of(settings, None, "unused")),
-    )
+    spec = common.spec_of(settings, steady=False)
+    if spec.method == "hashing" and settings.model_per:
+        raise SettingError(HASHING_HAS_NO_KEYS)
+    command = _Command(settings, common.choices_of(settings, None, "unused"))
     spec.most_components(spec.lagged_width(command.source.width))
     store = common.writable_store(settings)
-    hashing = spec.method == "hashing"
-    command.carry_out(lambda job, _: job.hash(HashingPlan(spec), store, None) if hashing else job.fit(spec, store))
+    if spec.method == "hashing":
+        command.carry_out(lambda job, _: job.hash(HashingPlan(spec), store, None))
+    elif settings.model_per:
+        versions = Versions(None, store)
+        command.carry_out(lambda job, _: KeyedFiles.like(job).fit_each(spec, versions))
+    else:
+        command.carry_out(lambda job, _: job.fit(spec, store.publish))
 
 
 def run(settings: RunSettings) -> None:
@@ -60,10 +68,22 @@ def run(settings: RunSettings) -> None:
 
 def score(settings: ScoreSettings) -> None:
     require_smoothing(settings.smooth)
-    model = load_model(settings.store, settings.version, settings.at, storage_options=settings.storage_options)
-    _Command(settings, common.choices_of(settings, model, "used")).carry_out(
-        lambda job, outputs: job.score(model, cast(Sink, outputs.rows), settings.smooth)
-    )
+    store, version, at = Store(settings.store, settings.storage_options), settings.version, settings.at
+    if settings.model_per is None:
+        model = load_model(settings.store, version, at, storage_options=settings.storage_options)
+    elif (found := store.any_keys_model()) is None:
+        raise SettingError(f"{store.folder.label} has no models by key. Fit with --model-per, or score without it.")
+    else:
+        model = found
+
+    def work(job: FileRun, outputs: _Outputs) -> None:
+        sink = cast(Sink, outputs.rows)
+        if settings.model_per:
+            KeyedFiles.like(job).score_each(model, store, version, at, sink, settings.smooth)
+        else:
+            job.score(model, sink, settings.smooth)
+
+    _Command(settings, common.choices_of(settings, model, "used")).carry_out(work)
     results.print(f"Wrote {shown(settings.out)}.")
 
 
@@ -80,7 +100,10 @@ def _run_windows(settings: RunSettings, plan: Plan, command: "_Command") -> None
             notices.print(f"Going on from the checkpoint, after {counted(resumed_at[-1], 'row')}.")
         with suppress(Unfinished):
             with command.attempt(recovery.start["job"]) as (job, outputs):
-                if not job.run(plan, recovery, versions, state, outputs.rows, outputs.alarms):
+                begun, keeper = replace(plan, init=recovery.start["init"]), Keeper(recovery, job.crew)
+                if plan.keyed:
+                    KeyedFiles.like(job).run_each(begun, keeper, versions, *outputs)
+                elif not job.run(begun, keeper, versions, state, *outputs):
                     raise Unfinished
                 recovery.checkpoints.check()
             return True
@@ -133,13 +156,14 @@ class _Command:
 
     @contextmanager
     def attempt(self, job: str) -> Iterator[tuple[FileRun, _Outputs]]:
-        to, key, self.outcome.rows = self._to, self.source.columns.selection.id, 0
+        selection = self.source.columns.selection
+        to, key, self.outcome.rows = self._to, selection.id or selection.key, 0
         with ExitStack() as stack:
             sinks = {
                 name: stack.enter_context(to[name].sink(job, name, key)) for name in ("out", "events") if name in to
             }
             alarms = stack.enter_context(closing(to["alarms"].alarm_outlet(key))) if "alarms" in to else None
-            self._log = EventLog(sinks.get("events"), timed=self.source.columns.selection.time is not None)
+            self._log = EventLog(sinks.get("events"), selection.time is not None, selection.key is not None)
             progress = stack.enter_context(progress_bars(self.source.size))
             crew = stack.enter_context(closing(Crew(self._cluster.open())))
             yield FileRun(self.source, crew, progress, self.outcome, self._log.add), _Outputs(sinks.get("out"), alarms)
@@ -164,6 +188,11 @@ class _Command:
         _show_flaws(outcome.flaws)
         if outcome.versions:
             results.print(self._stored())
+        if outcome.key_models:
+            stored, keys = counted(outcome.key_models, "model"), outcome.keys - len(outcome.keys_without_model)
+            results.print(f"Stored {stored} of {counted(keys, 'key')} in {shown(self._settings.store)}.")
+        if bare := outcome.keys_without_model:
+            results.print(f"No model, and so no scores, for {counted(len(bare), 'key')}: {listed(bare)}.")
         if outcome.model is not None:
             results.print(model_line(outcome.model))
         if isinstance(self._settings, AlarmSettings) and (outcome.model is None or outcome.model.method != "hashing"):

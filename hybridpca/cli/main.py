@@ -22,6 +22,7 @@ from hybridpca.errors import HybridPCAError
 
 _INTERRUPTED = 130
 _COUNT = click.IntRange(1, 10**7)
+_key = click.option("--key", metavar="VALUE", help="One key of a store with a model for each.")
 _config = click.option(
     "--config",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -109,13 +110,14 @@ def _run(settings: RunSettings) -> None:
 
 @cli.command()
 @click.argument("url")
+@_key
 @_config
-def rebaseline(url: str, config: Path | None) -> None:
+def rebaseline(url: str, key: str | None, config: Path | None) -> None:
     """Have the job that monitors into a store take the present as normal."""
     from hybridpca.store.folder import shown
     from hybridpca.store.snapshots import Store
 
-    Store(url, storage_options(config)).request_rebaseline()
+    Store(url, storage_options(config)).request_rebaseline(key)
     click.echo(
         f"Asked. A job that monitors into {shown(url)} hears it within seconds, or else the next one that has it as "
         "both --store and --init."
@@ -134,12 +136,13 @@ def score(settings: ScoreSettings) -> None:
 @click.argument("url")
 @click.option("--version", type=int, metavar="N", help="The model to describe.  [default: the latest]")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@_key
 @_config
-def inspect(url: str, version: int | None, as_json: bool, config: Path | None) -> None:
+def inspect(url: str, key: str | None, version: int | None, as_json: bool, config: Path | None) -> None:
     """Show a store's versions, and the figures of one."""
     from hybridpca.cli.inspection import show_store
 
-    show_store(url, version, as_json, storage_options(config))
+    show_store(url, key, version, as_json, storage_options(config))
 
 
 @cli.command()

@@ -42,6 +42,7 @@ class Settings(BaseModel):
         "Column with each row's time, or DATE,TIME.  [default: the one that is clearly so]", "NAME", default=None
     )
     id_column: str | None = _setting("Column to copy to the output.", "NAME", default=None)
+    model_per: str | None = _setting("Column whose values each get their own model.", "NAME", default=None)
     ignore: Many = _setting("Columns to leave out. Repeat it, or put commas between.", "NAMES", default=[])
     include: Many = _setting("Columns to use though they would be left out, such as a counter.", "NAMES", default=[])
     categories: Many = _setting("Columns of codes to use as categories, not as numbers.", "NAMES", default=[])

@@ -62,6 +62,14 @@ def require_room(tiling: Tiling, panes: int, room: Room, rows: float = math.inf)
         )
 
 
+def require_room_for_keys(keys: int, width: int, panes: int, room: Room) -> None:
+    if (needed := keys * panes * 4 * width**2) > (there := room.workers * room.bytes_each):
+        raise SettingError(
+            f"{keys:,} keys of {width:,} features need over {needed / 1e9:,.1f} GB for their windows, but the workers "
+            f"have {there / 1e9:,.1f} GB. Use more memory, fewer keys or features, or a longer slide."
+        )
+
+
 def thin_rows(width: int, spread: bool) -> int:
     """Fewer rows than this are kept as rows. They gather on one worker, which limits them for a spread matrix."""
     return width // 8 if spread else width

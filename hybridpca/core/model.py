@@ -65,6 +65,7 @@ class Model:
         spe_noise: the SPE that rounding alone can make.
         accuracy: for a sketch, the estimated share that it captures of what the exact components would.
         encoding: the columns of categories, whose flags are the last features, and what stands for a missing value.
+        key: the entity that it is of, in a job with a model for each.
         version: its number in a store or a stream; 0 if it has none.
         window_start, window_end: the half-open window that it was fitted on; None for a batch fit.
         refreshed_at: for a refresh between window ends, the time or row number up to which it has seen rows.
@@ -104,6 +105,7 @@ class Model:
     whiten: bool = False
     feature_names: Names | None = None
     encoding: Encoding = field(default_factory=Encoding)
+    key: str | None = None
     version: int = 0
     window_start: Bound = None
     window_end: Bound = None

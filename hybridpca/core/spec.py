@@ -105,6 +105,11 @@ class PCASpec:
         size = min(size, max(_MOST_SAMPLED_VALUES // width, 2 * _RUN_ROWS))
         return Sampling(size if self.limits == "calibrated" else 0, _RUN_ROWS)
 
+    def pane_bytes(self, features: int) -> int:
+        """About, with its sample."""
+        width = self.lagged_width(features)
+        return 4 * width**2 + 8 * width * self.sampling(width).size
+
     def lagged_width(self, features: int) -> int:
         return features * (self.lags + 1)
 

@@ -24,6 +24,7 @@ class Choices(NamedTuple):
     decimal: str | None = None
     encoding: str = "utf-8"
     sheet: str | None = None
+    model_per: str | None = None
     # The model whose features the columns must supply.
     model: Model | None = None
     # What becomes of a column of times that is not named.
@@ -36,7 +37,7 @@ class Choices(NamedTuple):
     @property
     def names(self) -> list[str]:
         """Those that a header is expected to have."""
-        given = [self.time_column, self.id_column, *self.ignore, *self.include, *self.categories]
+        given = [self.time_column, self.id_column, self.model_per, *self.ignore, *self.include, *self.categories]
         return [name for text in given if text for name in (text, *text.split(","))]
 
     def checked(self) -> "Choices":

@@ -60,11 +60,12 @@ def choose_columns(table: Header, choices: Choices, levels: Levels | None = None
     if not table.has_rows:
         raise InputError(f"{table.label} has a header but no rows. Give a file with rows.")
     kinds, model, named = table.kinds(choices.missing), choices.model, _Named(table, choices)
-    taken = {*named.time, *named.id, *named.ignore, *named.include, *named.categories}
+    taken = {*named.time, *named.id, *named.key, *named.ignore, *named.include, *named.categories}
     taken |= set(filter(None, map(named.spellings.of, model.columns if model and model.feature_names else ())))
     times = named.time or _clear_time({n: kind for n, kind in kinds.items() if n not in taken}, table.label, choices)
     time, clock, *_ = (*times, None, None)
     labels = Selection((), time, named.id[0] if named.id else None, clock, choices.time_format)
+    labels = replace(labels, key=named.key[0] if named.key else None)
     others = {name: kind for name, kind in kinds.items() if name not in {*labels.texts, *named.ignore}}
     if model is not None and model.feature_names and (table.named or set(model.columns) <= set(others)):
         encoding = replace(model.encoding, missing=tuple(dict.fromkeys(model.encoding.missing + choices.missing)))
@@ -112,16 +113,15 @@ class _Named:
         self.spellings, self._table = Spellings(table.names), table
         self.time = self._found("--time-column", self.spellings.split(list(filter(None, [choices.time_column]))))
         self.id = self._found("--id-column", list(filter(None, [choices.id_column])))
+        self.key = self._found("--model-per", list(filter(None, [choices.model_per])))
         self.ignore, self.include, self.categories = (
             set(self._found(f"--{option}", self.spellings.split(getattr(choices, option))))
             for option in ("ignore", "include", "categories")
         )
         if len(self.time) > 2:
             raise InputError(f"--time-column names {listed(self.time)}, but takes a time, or a date and a time of day.")
-        if both := (self.include | self.categories) & {*self.time, *self.id, *self.ignore}:
-            raise InputError(
-                f"{min(both)!r} is named as a feature, and also as a time, an id or to be ignored. Choose."
-            )
+        if both := (self.include | self.categories) & {*self.time, *self.id, *self.key, *self.ignore}:
+            raise InputError(f"{min(both)!r} is named as a feature, and also as a time, an id, a key or to be ignored.")
 
     def is_category(self, name: str, kind: Kind) -> bool:
         by_choice = name in self.include and not self.is_number(name, kind)

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from hybridpca.cluster.routing import make_router
 from hybridpca.core.model import Model
+from hybridpca.core.rows import Array
 from hybridpca.errors import CheckpointError, InputError
 from hybridpca.sources.arrivals import Arrival, Arrivals
 from hybridpca.sources.choices import Choices
@@ -112,6 +113,11 @@ class _Request(NamedTuple):
     refusal: str | None = None
 
 
+def _ids_in(labels: pa.Table, selection: Selection) -> dict[str, Array]:
+    """By their places, since a later file may spell their names in another case."""
+    return {name: id_values(labels.column(selection.labels.index(name))) for name in selection.ids}
+
+
 class _SplitReader:
     def read(self, request: _Request) -> list[Chunk]:
         selection = request.selection
@@ -128,9 +134,7 @@ class _SplitReader:
                 )
             ]
         rows, labels, flaws = request.read()
-        numbers, named = np.arange(len(rows)), {}
-        if selection.id:
-            named = {selection.id: id_values(labels.columns[-1])}
+        numbers, named = np.arange(len(rows)), _ids_in(labels, selection)
         origin = {"source_file": request.file, "source_row": request.first_row + numbers}
         ids = Ids({PLACE: request.place + numbers} | named | origin)
         times = ticks_of(labels).view("datetime64[us]") if selection.time else None
@@ -285,8 +289,7 @@ class FolderFeed:
             for block in read_ahead(self._splits(file), self._workers, make_router("rescale", 1, self._workers.hosts)):
                 timed = selection.time is not None and block.n_rows
                 splits.append((block.n_rows, int(ticks_of(block.labels).min()) if timed else AFTER_ALL))
-                if selection.id:
-                    id_values(block.labels.columns[-1])
+                _ids_in(block.labels, selection)
         except InputError as error:
             if error.passing:
                 raise

@@ -11,6 +11,7 @@ from hybridpca.errors import InputError
 
 # A number that rises along a partition. Dead letters have one too.
 PLACE = "_place"
+MESSAGE_KEY = "kafka_key"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Ids:
     @property
     def places(self) -> Array:
         return np.asarray(self.columns[PLACE])
+
+    def values(self, name: str) -> Array:
+        return np.broadcast_to(np.asarray(self.columns[name], object), len(self.places))
 
     def __getitem__(self, chosen: slice | Array) -> "Ids":
         return Ids({name: v[chosen] if isinstance(v, np.ndarray) else v for name, v in self.columns.items()})

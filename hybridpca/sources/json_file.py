@@ -46,7 +46,7 @@ class JsonFile:
     def splits(self, selection: Selection) -> Iterator[RawSplit]:
         types = {name: self._types.get(name) for name in selection.texts}
         types |= {name: self._types.get(name) and pa.float64() for name in selection.features}
-        parse = partial(_parse, self.file.label, types, selection.id)
+        parse = partial(_parse, self.file.label, types, selection.ids)
         return self._text.splits(self._offset, self._newline, parse, quotes=False)
 
 
@@ -67,7 +67,7 @@ def _write_as_lines(text: TextFile, target: IO[bytes]) -> None:
     target.writelines(json.dumps(record).encode() + b"\n" for record in json.loads(data))
 
 
-def _parse(label: str, types: dict[str, pa.DataType | None], id_column: str | None, stretch: Stretch) -> Raw:
+def _parse(label: str, types: dict[str, pa.DataType | None], ids: list[str], stretch: Stretch) -> Raw:
     def locate(row: int) -> str:
         return f"{label}, line {stretch.lines_before() + next(islice(_records(stretch, label), row, None))[0]}"
 
@@ -79,7 +79,7 @@ def _parse(label: str, types: dict[str, pa.DataType | None], id_column: str | No
                 pyarrow.json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore"),
             )
             # As below, so that all parts of the output have one type.
-            return Raw(table.cast(pa.schema(types | ({id_column: pa.string()} if id_column else {}))), locate)
+            return Raw(table.cast(pa.schema(types | dict.fromkeys(ids, pa.string()))), locate)
     rows = [fields_of(record) for _, record in _records(stretch, label)]
     return Raw(pa.table({name: text_column([row.get(name) for row in rows]) for name in types}), locate)
 

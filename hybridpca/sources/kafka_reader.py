@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from hybridpca.core.rows import Array, is_plain
 from hybridpca.sources.feeds import Chunk
-from hybridpca.sources.ids import PLACE, Ids
+from hybridpca.sources.ids import MESSAGE_KEY, PLACE, Ids
 from hybridpca.sources.kafka_topic import Topic
 from hybridpca.sources.messages import ROW_BITS, MessageLayout, decode
 
@@ -172,9 +172,9 @@ class KafkaReader:
         within = np.arange(len(source)) - (np.cumsum(counts) - counts)[source]
         ids = Ids(
             {PLACE: offsets[source] << ROW_BITS | within}
-            | ({selection.id: labels} if selection.id else {})
+            | dict(zip(selection.ids, labels.T, strict=True))
             | {"kafka_partition": partition, "kafka_offset": offsets[source], "kafka_row": within}
-            | {"kafka_key": np.array(keys, object)[source] if any(keys) else None}
+            | {MESSAGE_KEY: np.array(keys, object)[source] if any(keys) else None}
         )
         refused = [_dead_letter(partition, int(offsets[at]), keys[at], values[at], why) for at, why in reasons.items()]
         letters = pa.Table.from_pylist(refused, _DEAD_LETTER) if refused else None

@@ -14,6 +14,7 @@ from hybridpca.errors import SettingError
 from hybridpca.sources.choices import Choices
 from hybridpca.sources.columns import Columns, choose_columns
 from hybridpca.sources.header import SAMPLED_ROWS, Header, fields_of, text_column
+from hybridpca.sources.ids import MESSAGE_KEY
 from hybridpca.sources.messages import MessageLayout, arrow_table, records
 from hybridpca.sources.times import settled_format, time_text, unsettled
 
@@ -49,6 +50,8 @@ def layout_of(values: Sequence[bytes], label: str, choices: Choices, format: str
         )
     else:
         header = Header(label, numbered_names(kind.length), named=False)
+    if choices.model_per == MESSAGE_KEY:
+        choices = choices._replace(model_per=None)
     return MessageLayout(kind.format, _with_time_format(choose_columns(header, choices), header), kind.length)
 
 

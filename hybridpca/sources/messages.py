@@ -56,7 +56,7 @@ class Decoded(NamedTuple):
     rows: Array
     counts: Array  # of rows, for each message
     times: Array
-    ids: Array  # empty without an id column
+    ids: Array  # (rows, the id and key columns)
 
 
 def decode(layout: MessageLayout, values: Sequence[bytes], stamps: Array | None) -> tuple[Decoded, dict[int, str]]:
@@ -98,7 +98,8 @@ def arrow_table(value: bytes) -> pa.Table:
 
 def _no_rows(layout: MessageLayout, messages: int) -> Decoded:
     rows = np.empty((0, layout.columns.selection.width), np.float32)
-    return Decoded(rows, np.zeros(messages, np.int64), np.empty(0, "datetime64[us]"), np.empty(0, object))
+    ids = np.empty((0, len(layout.columns.selection.ids)), object)
+    return Decoded(rows, np.zeros(messages, np.int64), np.empty(0, "datetime64[us]"), ids)
 
 
 def _checked(layout: MessageLayout, values: Sequence[bytes], stamps: Array | None) -> Decoded:
@@ -117,8 +118,8 @@ def _checked(layout: MessageLayout, values: Sequence[bytes], stamps: Array | Non
         raise InputError(f"Its timestamp is {stamps[0]}, which is not milliseconds since 1970.")
     else:
         times = np.repeat(stamps * 1000, counts).view("datetime64[us]")
-    ids = id_values(column(selection.id)) if selection.id else np.empty(0, object)
-    return Decoded(rows, counts, times, ids)
+    ids = np.array([id_values(column(name)) for name in selection.ids], object).reshape(-1, len(rows))
+    return Decoded(rows, counts, times, ids.T)
 
 
 def _row(number: int) -> str:

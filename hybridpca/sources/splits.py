@@ -51,11 +51,17 @@ class Selection:
     clock: str | None = None
     time_format: str | None = None
     encoding: Encoding = field(default_factory=Encoding)
+    # The column whose values each have their own model.
+    key: str | None = None
+
+    @property
+    def ids(self) -> list[str]:
+        return list(dict.fromkeys(name for name in (self.id, self.key) if name is not None))
 
     @property
     def labels(self) -> list[str]:
         """Those that go to the output."""
-        return list(dict.fromkeys(name for name in (self.time, self.id) if name is not None))
+        return list(dict.fromkeys(name for name in (self.time, *self.ids) if name is not None))
 
     @property
     def texts(self) -> list[str]:
@@ -67,13 +73,13 @@ class Selection:
 
     @property
     def only_times(self) -> "Selection":
-        return replace(self, features=(), id=None, encoding=Encoding())
+        return replace(self, features=(), id=None, key=None, encoding=Encoding())
 
     def renamed(self, new: Callable[[str], str]) -> "Selection":
-        time, id_, clock = (name and new(name) for name in (self.time, self.id, self.clock))
+        time, id_, clock, key = (name and new(name) for name in (self.time, self.id, self.clock, self.key))
         categories = tuple(category._replace(column=new(category.column)) for category in self.encoding.categories)
         encoding = replace(self.encoding, categories=categories)
-        return Selection(tuple(map(new, self.features)), time, id_, clock, self.time_format, encoding)
+        return Selection(tuple(map(new, self.features)), time, id_, clock, self.time_format, encoding, key)
 
 
 class Flaws(NamedTuple):

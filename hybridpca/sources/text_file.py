@@ -74,7 +74,12 @@ class TextFile:
             stored = stack.enter_context(self.file.fs.open(self.file.path, "rb"))
             stream = stack.enter_context(unpacked(stored, self.packing, self.file.label))
             try:
-                yield pa.transcoding_input_stream(stream, self.encoding, "utf-8") if self._recoded else stream, stored
+                yield (
+                    pa.transcoding_input_stream(pa.input_stream(stream), self.encoding, "utf-8")
+                    if self._recoded
+                    else stream,
+                    stored,
+                )
             except UnicodeError as error:
                 raise self.not_text(error) from None
 

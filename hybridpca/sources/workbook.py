@@ -38,7 +38,7 @@ def open_workbook(file: File, choices: Choices) -> CsvFile:
         name = _first_table(book, shown)
     elif (name := Spellings(book.sheet_names).of(choices.sheet) or "") == "":
         raise InputError(f"--sheet names {choices.sheet!r}, but {file.label} has {listed(book.sheet_names)}.")
-    sheet = book.get_sheet_by_name(name)
+    sheet = book.get_sheet_by_name(name, load_merged_cells=False)
     # Numbers that are stored as text may have decimal commas, and the others must then be written alike.
     texts = (cell for row in sheet.to_python(nrows=_JUDGED_ROWS) for cell in row if isinstance(cell, str))
     decimal = choices.decimal or decimal_mark(texts, file.label)
@@ -62,7 +62,7 @@ def _require_small(stream: IO[bytes], label: str) -> None:
 
 def _first_table(book: Any, names: list[str]) -> str:
     def numbers(name: str) -> int:
-        rows = book.get_sheet_by_name(name).to_python(nrows=_JUDGED_ROWS)
+        rows = book.get_sheet_by_name(name, load_merged_cells=False).to_python(nrows=_JUDGED_ROWS)
         return sum(is_number(str(cell)) for row in rows for cell in row)
 
     counts = list(map(numbers, names)) if len(names) > 1 else [0]

@@ -7,6 +7,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -64,8 +65,14 @@ class Folder:
         self._root = root.rstrip("/")
         self._local = isinstance(self._fs, LocalFileSystem)
         self.url, self.label = url, shown(url)
+        self.place = self._fs.unstrip_protocol(self._root)
         # With an event here, outages are waited out until it is set.
         self.give_up: threading.Event | None = None
+
+    def within(self, subfolder: str) -> "Folder":
+        inner = copy(self)
+        inner._root, inner.label, inner.place = (f"{a}/{subfolder}" for a in (self._root, self.label, self.place))
+        return inner
 
     def read(self, name: str) -> bytes | None:
         try:

@@ -6,6 +6,7 @@ import uuid
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from copy import copy
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import NamedTuple, TypeAlias
@@ -13,13 +14,16 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from hybridpca.core.model import Model
+from hybridpca.core.rows import listed
 from hybridpca.errors import SettingError, SnapshotError, SnapshotNotFoundError, require_count
-from hybridpca.store.folder import Folder, Location, StorageOptions, reaching, shown
+from hybridpca.store.folder import Folder, Location, StorageOptions, reaching
 from hybridpca.store.format import FORMAT_VERSION, Snapshot, decode, encode
+from hybridpca.store.keys import KEYS, key_folder, key_named, key_text
 
 Moment: TypeAlias = str | datetime | np.datetime64
 
 _LATEST = "latest.json"
+_BEGUN = "key.json"
 _REBASELINE = "rebaseline.json"
 
 
@@ -29,13 +33,13 @@ class RebaselineRequest(NamedTuple):
 
 
 def save_model(
-    model: Model, url: Location, *, keep: int | None = None, storage_options: StorageOptions = None
+    model: Model, url: Location, *, key: object = None, keep: int | None = None, storage_options: StorageOptions = None
 ) -> Model:
     """Publish `model` as the store's next version, and return it with that version.
 
-    With `keep`, only that many of the newest versions stay.
+    With `key`, it is that key's next version. With `keep`, only that many of the newest versions stay.
     """
-    return Store(url, storage_options, keep).publish(model)
+    return Store(url, storage_options, keep).of_key(key).publish(model)
 
 
 def load_model(
@@ -43,12 +47,13 @@ def load_model(
     version: int | None = None,
     at: Moment | None = None,
     *,
+    key: object = None,
     storage_options: StorageOptions = None,
 ) -> Model:
-    """The store's latest model, or one `version`, or the one that was in force `at` a time."""
+    """The latest model of the store or of one `key`; or one `version`; or the one that was in force `at` a time."""
     if version is not None and at is not None:
         raise SettingError(f"Both version={version!r} and at={at!r} were given. Give one of them.")
-    store = Store(url, storage_options)
+    store = Store(url, storage_options).of_key(key)
     return (store.read(version) if at is None else store.read_at(at)).model
 
 
@@ -60,7 +65,41 @@ class Store:
         self.storage_options = storage_options
         self._keep = keep
         self.folder = Folder(url, storage_options)
+        self.key: str | None = None
         self._written: Snapshot | None = None
+
+    def of_key(self, key: object) -> "Store":
+        """The store of one key, within this one. None stands for this one itself."""
+        if key is None:
+            return self
+        own = copy(self)
+        own.key, own.folder, own._written = key_text(key), self.folder.within(key_folder(key_text(key))), None
+        return own
+
+    def keys(self) -> list[str]:
+        """Those that a job has met, whether or not they have models."""
+        with reaching(self.url, SnapshotError):
+            return sorted(key for name in self.folder.names(KEYS) if (key := self._key_in(name)) is not None)
+
+    def any_keys_model(self) -> Model | None:
+        for key in self.keys():
+            with suppress(SnapshotNotFoundError):
+                return self.of_key(key).read().model
+        return None
+
+    def begin(self, job: str) -> int:
+        """The latest version of a key when `job` first came to it."""
+        with reaching(self.url, SnapshotError):
+            found = json.loads(self.folder.read(_BEGUN) or "{}")
+            if found.get("key", self.key) != self.key:
+                raise SnapshotError(
+                    f"The keys {self.key!r} and {found['key']!r} would share {self.folder.label}, since its file "
+                    "system ignores letter case. Spell the keys alike, or use another store."
+                )
+            if found.get("job") != job:
+                found = {"key": self.key, "job": job, "after_version": self._latest()}
+                self.folder.replace(_BEGUN, json.dumps(found).encode())
+        return int(found["after_version"])
 
     def versions(self) -> list[int]:
         with reaching(self.url, SnapshotError):
@@ -85,7 +124,7 @@ class Store:
                 # Retention may have removed the latest version since it was looked up.
                 if version is not None or wanted == (wanted := self._latest()):
                     raise self._not_found(f"version {version}")
-        label = f"Version {wanted} in {shown(self.url)}"
+        label = f"Version {wanted} in {self.folder.label}"
         snapshot = decode(data, label)
         if snapshot.model.version != wanted:
             raise SnapshotError(f"{label} says that it is version {snapshot.model.version}. Restore its name.")
@@ -136,10 +175,13 @@ class Store:
             np.array_equal(getattr(stored, name), getattr(model, name)) for name in model.array_names
         )
 
-    def request_rebaseline(self) -> None:
-        request = RebaselineRequest(uuid.uuid4().hex, self.read().model.version)
+    def request_rebaseline(self, key: object = None) -> None:
+        """A key's request is repeated in the root, which is all that a running job watches."""
+        own = self.of_key(key)
+        request = RebaselineRequest(uuid.uuid4().hex, own.read().model.version)
         with reaching(self.url, SnapshotError):
-            self.folder.replace(_REBASELINE, json.dumps(request._asdict()).encode())
+            for store in dict.fromkeys([own, self]):
+                store.folder.replace(_REBASELINE, json.dumps(request._asdict()).encode())
 
     def rebaseline_request(self) -> RebaselineRequest | None:
         """The last one that was made."""
@@ -148,7 +190,7 @@ class Store:
         try:
             return None if data is None else RebaselineRequest(**json.loads(data))
         except (ValueError, TypeError) as error:
-            raise SnapshotError(f"{_REBASELINE} in {shown(self.url)} is damaged ({error}). Delete it.") from None
+            raise SnapshotError(f"{_REBASELINE} in {self.folder.label} is damaged ({error}). Delete it.") from None
 
     def _claim(self, snapshot: Snapshot) -> bool:
         version = snapshot.model.version
@@ -189,7 +231,7 @@ class Store:
                 return
 
     def _after(self, latest: int, model: Model) -> Snapshot:
-        snapshot = Snapshot(replace(model, version=latest + 1), utc(datetime.now(UTC)), latest + 1)
+        snapshot = Snapshot(replace(model, version=latest + 1, key=self.key), utc(datetime.now(UTC)), latest + 1)
         before = self._written
         if before is None or before.model.version != latest:
             try:
@@ -201,12 +243,23 @@ class Store:
             return replace(snapshot, ordered_since=before.ordered_since)
         return snapshot
 
+    def _key_in(self, name: str) -> str | None:
+        if (key := key_named(name)) is not None:
+            return key
+        found: str | None = json.loads(self.folder.read(f"{KEYS}/{name}/{_BEGUN}") or "{}").get("key")
+        return found
+
     def _not_found(self, what: str) -> SnapshotNotFoundError:
         if versions := self.versions():
             return SnapshotNotFoundError(
-                f"{shown(self.url)} has no {what}. It holds versions {versions[0]} to {versions[-1]}."
+                f"{self.folder.label} has no {what}. It holds versions {versions[0]} to {versions[-1]}."
             )
-        return SnapshotNotFoundError(f"{shown(self.url)} holds no models. Check the address, or fit a model first.")
+        if self.key is None and (keys := self.keys()):
+            return SnapshotNotFoundError(
+                f"{self.folder.label} holds a model for each key: {listed(keys)}. Name one with --key (key=), or their "
+                "column with --model-per."
+            )
+        return SnapshotNotFoundError(f"{self.folder.label} holds no models. Check the address, or fit a model first.")
 
 
 def _name(version: int) -> str:

@@ -44,6 +44,10 @@ class Part:
         self.name = name
 
 
+def part_of(value: object) -> Part:
+    return Part(lambda: value)
+
+
 def fields_of(owner: object, *names: str) -> State:
     """Attributes, which must be replaced rather than changed from now on."""
     return {name.lstrip("_"): getattr(owner, name) for name in names}
@@ -58,7 +62,8 @@ def no_part(_: object) -> Any:
     raise ValueError("this file can refer to no other")
 
 
-def pack(value: object, codec: str, name_of: Callable[[Part], str]) -> bytes:
+def pack(value: object, codec: str, name_of: Callable[[Part], str] | None) -> bytes:
+    """Without `name_of`, parts are stored within."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         tree = _Packer(archive, codec, name_of).tree(value)
@@ -84,7 +89,7 @@ def unpack(data: bytes | None, label: str, part_named: Callable[[str], Part]) ->
 
 
 class _Packer:
-    def __init__(self, archive: zipfile.ZipFile, codec: str, name_of: Callable[[Part], str]) -> None:
+    def __init__(self, archive: zipfile.ZipFile, codec: str, name_of: Callable[[Part], str] | None) -> None:
         self._archive = archive
         self._codec = codec
         self._name_of = name_of
@@ -102,7 +107,7 @@ class _Packer:
             case Future():
                 return self.tree(value.result())
             case Part():
-                return {"part": self._name_of(value)}
+                return {"part": self._name_of(value)} if self._name_of else {"inner": self.tree(value.load())}
             case Model():
                 if value not in self._models:
                     self._models[value] = {"model": self.tree(snapshots.encode(snapshots.Snapshot(value, _UNDATED, 0)))}
@@ -147,6 +152,8 @@ class _Unpacker:
                 return np.datetime64(content)
             case "part":
                 return self._part_named(content)
+            case "inner":
+                return part_of(self.value(content))
             case "model":
                 return snapshots.decode(self.value(content), "A checkpoint's model").model
             case "bytes":

@@ -22,7 +22,7 @@ class Batch:
         times: (rows,) datetime64, in UTC unless they carry a zone. Windows by count need none.
         partition: the source partition, from 0. Each has its own watermark and its own group of workers.
         ids: (rows,) labels, which come back with the scores.
-        keys: (rows,) or one for the batch, for routing by key.
+        keys: (rows,) or one for the batch, for routing by key or a model for each.
         caught_up: False while the partition has a backlog or an outage, so that it is not taken for idle.
     """
 
@@ -41,6 +41,7 @@ class ScoredBatch(VersionedScores):
     times: Array | None
     ids: Array | None
     partition: int
+    keys: Array | None = None  # with a model for each key
 
     def __len__(self) -> int:
         return len(self.spe)

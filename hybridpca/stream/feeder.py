@@ -22,11 +22,11 @@ class Feeder:
         self._scores = scores
         self._pane_ticks = pane_ticks
         self._round: Round | None = None
-        self._recycler = Recycler(2 * len(workers.hosts))
+        self.recycler = Recycler(2 * len(workers.hosts))
 
     def free_buffers(self) -> None:
         """streamz keeps a pipeline that has a sink for as long as the process lives."""
-        self._recycler = Recycler(0)
+        self.recycler = Recycler(0)
 
     def stage(
         self, rows: Array | HeldRows, ticks: Array, dealt: int | Array, labels: Labels | None, doubted: Array | None
@@ -39,7 +39,7 @@ class Feeder:
             self._scores.note(rows)
         else:
             self.score_waiting({})
-        self._round = self._round or Round(rows.shape[1], dtype, self._recycler, held)
+        self._round = self._round or Round(rows.shape[1], dtype, self.recycler, held)
         self._round.add(rows, ticks, dealt, labels, doubted)
         if self._workers.inline:
             self.score_waiting({})

@@ -15,9 +15,10 @@ from hybridpca.core.accuracy import next_budget
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
 from hybridpca.core.spec import PCASpec
-from hybridpca.errors import InputError
+from hybridpca.errors import InputError, TooFewRowsError
 from hybridpca.sinks.outlets import Sink
-from hybridpca.sources.files import FileSource
+from hybridpca.sources.columns import Columns
+from hybridpca.sources.key_piles import ROW
 from hybridpca.sources.reading import Loaded, read_ahead, ticks_of, with_lags
 from hybridpca.sources.splits import Flaws, Split
 from hybridpca.store.snapshots import Store
@@ -33,6 +34,22 @@ class Progress(Protocol):
     def __call__(self, stage: str, file_bytes: int) -> None: ...
 
 
+class RowSource(Protocol):
+    @property
+    def columns(self) -> Columns: ...
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def least_rows(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def splits(self, only_times: bool = False) -> Iterator[Split]: ...
+
+
 @dataclass
 class Outcome:
     """Filled in as a job goes, so that it is also true of one that was stopped."""
@@ -44,30 +61,32 @@ class Outcome:
     flaws: Flaws = field(default_factory=Flaws)
     versions: set[int] = field(default_factory=set)
     model: Model | None = None
+    # With a model for each key.
+    keys: int = 0
+    key_models: int = 0
+    keys_without_model: list[str] = field(default_factory=list)
 
 
 class FileJob:
     def __init__(
-        self, source: FileSource, crew: Crew, progress: Progress, outcome: Outcome, report: Callable[[Event], None]
+        self, source: RowSource, crew: Crew, progress: Progress, outcome: Outcome, report: Callable[[Event], None]
     ) -> None:
         self._source = source
         self._report = report
-        self._crew = crew
+        self.crew = crew
         self._progress = progress
         self._outcome = outcome
         self._router = make_router("rescale", 1, crew.workers.hosts)
         self._scorer = Scorer(crew, depth=len(crew.workers.hosts))
 
-    def fit(self, spec: PCASpec, store: Store) -> None:
+    def fit(self, spec: PCASpec, publish: Callable[[Model], Model]) -> None:
         source = self._source
-        site = Site(
-            self._crew.workers, self._router.groups, spec.lagged_width(source.width), spec, 0, source.least_rows
-        )
+        site = Site(self.crew.workers, self._router.groups, spec.lagged_width(source.width), spec, 0, source.least_rows)
         model = self._fit_once(site, "Fitting")
         while site.budget and model.accuracy < spec.accuracy:
             site.budget = next_budget(spec, site.budget, model.accuracy)
             model = self._fit_once(site, f"Refining to {site.budget:,} rows")
-        self._record(store.publish(source.columns.features.given_to(model)))
+        self._record(publish(source.columns.features.given_to(model)))
 
     def hash(self, plan: HashingPlan, store: Store, sink: Sink | None) -> None:
         """Store the model, which needs only the columns, and write the rows through it."""
@@ -85,7 +104,7 @@ class FileJob:
                 in_flight.add(tally.add(block.worker, block.rows, slice(block.unready, None), count))
         self._outcome.rows = tally.count + min(tally.count, site.spec.lags)
         if tally.count < (fewest := max(2, site.spec.fixed_count or 0)):
-            raise InputError(
+            raise TooFewRowsError(
                 f"The input has {tally.count} rows, but this model takes at least {fewest}. "
                 "Give more rows, or ask for fewer components."
             )
@@ -113,18 +132,20 @@ class FileJob:
             raise InputError("The input has no rows to score. Give a file with rows below its header.")
 
     def _stamps(self, block: Loaded, rows_before: int) -> Array:
-        if self._source.columns.selection.time is None:
-            return np.arange(rows_before, rows_before + block.n_rows)
-        return ticks_of(block.labels).view("datetime64[us]")
+        if self._source.columns.selection.time is not None:
+            return ticks_of(block.labels).view("datetime64[us]")
+        if ROW in block.labels.column_names:
+            return np.asarray(block.labels[ROW])
+        return np.arange(rows_before, rows_before + block.n_rows)
 
     def _blocks(self, splits: Iterable[Split], stage: str | None, lags: int = 0) -> Iterator[Loaded]:
         blocks = self._read(splits, stage)
-        return with_lags(blocks, self._crew.workers, lags) if lags else blocks
+        return with_lags(blocks, self.crew.workers, lags) if lags else blocks
 
     def _read(self, splits: Iterable[Split], stage: str | None) -> Iterator[Loaded]:
         flaws = Flaws()
-        for block in read_ahead(splits, self._crew.workers, self._router):
-            self._crew.raise_failure()
+        for block in read_ahead(splits, self.crew.workers, self._router):
+            self.crew.raise_failure()
             # The input may be read more than once, and not always whole.
             flaws = flaws.plus(block.flaws)
             self._outcome.flaws = max(self._outcome.flaws, flaws)

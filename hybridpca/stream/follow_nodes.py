@@ -31,7 +31,7 @@ from hybridpca.stream.lanes import Crew, in_lane
 from hybridpca.stream.node_outputs import NodeOutputs
 from hybridpca.stream.outbox import Destinations, default_dead_letters
 from hybridpca.stream.outputs import Channel
-from hybridpca.stream.plan import use_of_times
+from hybridpca.stream.plan import Plan, use_of_times
 from hybridpca.stream.pushed import Work
 from hybridpca.stream.recovery import Recovery, RecoveryOptions, stopped_by_signals
 from hybridpca.windows.window import Span
@@ -50,6 +50,7 @@ class follow(Stream):
         *,
         time_column: str | None = None,
         id_column: str | None = None,
+        model_per: str | None = None,
         ignore: Sequence[str] = (),
         include: Sequence[str] = (),
         categories: Sequence[str] = (),
@@ -74,10 +75,11 @@ class follow(Stream):
         stream_name: str | None = None,
     ) -> None:
         self.job: Job = UnwindowedJob()
+        self.model_per = model_per
         self._url = os.fspath(url)
         lists = _texts(ignore), _texts(include), _texts(categories), _texts(missing)
         self._choices = Choices(
-            time_column, id_column, *lists, time_format, time_zone, header, decimal, encoding, sheet
+            time_column, id_column, *lists, time_format, time_zone, header, decimal, encoding, sheet, model_per
         ).checked()
         self._options = LogOptions(format, start, group, skip_lost, kafka_options, storage_options)
         open_log(self._url, self._choices, self._options)
@@ -100,6 +102,8 @@ class follow(Stream):
             raise SettingError(
                 "A followed source feeds one windowed_pca, whose checkpoints hold its place. Add a source."
             )
+        if isinstance(work.plan, Plan) and work.plan.keyed and self.model_per is None:
+            raise SettingError("model_per_key was given, but the source has no keys. Give follow a model_per column.")
         if work.routing == "key":
             raise SettingError("routing is 'key', but workers fetch whole ranges of a partition. Use 'rescale'.")
         self.node, self._work = node, work

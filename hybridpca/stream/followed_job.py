@@ -16,14 +16,15 @@ from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core.rows import Names
 from hybridpca.sources.columns import Columns
 from hybridpca.sources.feeds import Chunk, Log, Positions, Reading
-from hybridpca.sources.ids import Ids
+from hybridpca.sources.ids import MESSAGE_KEY, Ids
 from hybridpca.store.state import State
 from hybridpca.stream.batch import Batch, ScoredBatch
+from hybridpca.stream.clocked import horizon
 from hybridpca.stream.hashing_job import HashingJob, UnwindowedJob
 from hybridpca.stream.incidents import Event
 from hybridpca.stream.interleave import Interleaver
+from hybridpca.stream.keyed_job import KeyedJob
 from hybridpca.stream.lanes import Crew
-from hybridpca.stream.live import horizon
 from hybridpca.stream.outbox import Destinations, Labelling, Outbox
 from hybridpca.stream.output_rows import OutputRows
 from hybridpca.stream.outputs import Channel
@@ -33,7 +34,7 @@ from hybridpca.stream.resumable import ResumableJob
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.watermark import BEFORE_ALL
 
-Job: TypeAlias = ResumableJob | UnwindowedJob
+Job: TypeAlias = ResumableJob | KeyedJob | UnwindowedJob
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ class FollowedJob:
         selection = columns.selection
         if self.plan is not None and self.face.relay is None:
             output = OutputRows(self.plan.output_width(selection.width), alarms=True)
-            output.check_labels(selection.labels, taken=(*self.log.origin, "kafka_key", "kafka_time", "alarm_id"))
+            output.check_labels(selection.labels, taken=(*self.log.origin, MESSAGE_KEY, "kafka_time", "alarm_id"))
 
     def _attempt(self) -> bool:
         """Whether another is needed, on other groups."""
@@ -110,6 +111,7 @@ class _Attempt:
         self._columns = columns = Columns.restored(start["layout"]["columns"])
         plan = of.plan and replace(of.plan, init=start["init"])
         self._window = plan.window if isinstance(plan, Plan) else None
+        self._key = (columns.selection.key or MESSAGE_KEY) if isinstance(plan, Plan) and plan.keyed else None
         self._repeating = False
         positions = dict(state["positions"]) if state else {}
         reading = Reading(
@@ -126,12 +128,13 @@ class _Attempt:
                 columns.selection,
                 monitors,
                 feed.interleaved or bool(columns.selection.time),
+                self._key is not None,
             )
             outbox = Outbox(of.to, labelling, crew, start["job"], count, of.recovery.stop)
             self._outbox = opened.enter_context(closing(outbox))
             self._job: Job = UnwindowedJob()
             if isinstance(plan, Plan):
-                self._job = ResumableJob(
+                self._job = (KeyedJob if plan.keyed else ResumableJob)(
                     plan, count, crew, make_router(of.routing, count, workers.hosts), versions, self, of.face.rebaseline
                 )
             elif plan is not None:
@@ -223,12 +226,19 @@ class _Attempt:
         return True
 
     def _give(self, chunk: Chunk, repeated: bool) -> None:
-        job, relay, self._repeating = self._job, self._of.face.relay, repeated
-        batch = Batch(chunk.rows, chunk.times, chunk.partition, chunk.ids, caught_up=False)
+        job, relay = self._job, self._of.face.relay
+        keys = None if self._key is None else chunk.ids.values(self._key)
+        batch = Batch(chunk.rows, chunk.times, chunk.partition, chunk.ids, keys, caught_up=False)
+        # A job with keys raises events only when it sends the rows that it has gathered.
+        if repeated and self._key:
+            job.release(force=False)
+        self._repeating = repeated
         if relay is None:
             job.accept(batch)
         else:
             relay(_for_users(replace(batch, X=chunk.rows.take())), self._columns.names)
+        if repeated and self._key:
+            job.release(force=False)
         self._repeating = False
 
     def _caught_up(self) -> bool:

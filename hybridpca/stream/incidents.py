@@ -38,6 +38,7 @@ class NewNormal:
 
     time: Bound
     cause: Literal["accept_after", "rebaseline"]
+    key: str | None = None
 
 
 Event: TypeAlias = Incident | NewNormal

@@ -99,11 +99,6 @@ class Learner:
         self._saved_decayed: list[Part] = []
         self._limits = StreamLimits(site)
 
-    @property
-    def pane_bytes(self) -> int:
-        """About, with its sample."""
-        return 4 * self.width**2 + 8 * self.width * self._site.sampling.size
-
     def expect_gaps(self) -> None:
         """Call before rows with gaps are added to a pane."""
         self._site.expects_gaps = True

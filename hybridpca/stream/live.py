@@ -1,74 +1,39 @@
 """A live job: micro-batches in; models, scores and late rows out."""
 
 import logging
-import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from hybridpca.cluster.routing import ByKey, Router
 from hybridpca.cluster.tally import Tally
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array, block_rows, has_gaps, working_dtype
 from hybridpca.sources.shelves import HeldRows
-from hybridpca.stream.batch import Batch, Intake, Labels, rows_of
+from hybridpca.stream.batch import Batch, Labels, rows_of
+from hybridpca.stream.clocked import ClockedJob, horizon
 from hybridpca.stream.feeder import Feeder
 from hybridpca.stream.incidents import Event
-from hybridpca.stream.lanes import Crew
 from hybridpca.stream.learner import Learner
 from hybridpca.stream.live_scores import LiveScores
 from hybridpca.stream.monitor import Monitor, Rows, Verdict
-from hybridpca.stream.outputs import Channel, Counts, Outputs
-from hybridpca.stream.plan import Plan
+from hybridpca.stream.outputs import Channel
 from hybridpca.stream.rebaseline import RebaselineRequests
 from hybridpca.stream.rounds import UNLEARNED, only_pane
 from hybridpca.stream.scorer import scored
 from hybridpca.stream.sequences import Lagger
-from hybridpca.stream.versions import Versions
-from hybridpca.windows.watermark import AFTER_ALL, BEFORE_ALL, Watermark
-from hybridpca.windows.window import TICKS_PER_SECOND, to_ticks
+from hybridpca.windows.panes import Panes
+from hybridpca.windows.watermark import AFTER_ALL
+from hybridpca.windows.window import to_ticks
 
 log = logging.getLogger(__name__)
 
 
-_MOST_SECONDS_AHEAD = 3600
 _FOLDED_BYTES_SENT = 16 << 20
 
 
-class LiveJob:
-    """Safe to call from several threads. Bad input is refused whole; any other failure ends the job."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        partitions: int | None,
-        crew: Crew,
-        router: Router,
-        versions: Versions,
-        outputs: Outputs,
-        rebaseline: threading.Event,
-    ) -> None:
-        self.counts = Counts()
-        self._rebaseline = rebaseline
-        self._plan = plan
-        self.crew = crew
-        self._router = router
-        self._versions = versions
-        self._outputs = outputs
-        self._intake = Intake(not plan.window.by_count, isinstance(router, ByKey), partitions, plan.init)
-        self._watermark = Watermark(partitions or 0, plan.window.out_of_order, plan.window.idle_seconds)
-        self._lock = threading.RLock()
-        self._busy_seconds = 0.0
-        # From a source that the job follows: when it last told of its partitions, and the earliest tick to come.
-        self._heard_at: float | None = None
-        self._to_come = AFTER_ALL
-        self._monitor: Monitor | None = None
-        self._reached = BEFORE_ALL
-        self._receipts: deque[tuple[int, Callable[[], None]]] = deque()
+class LiveJob(ClockedJob):
+    _monitor: Monitor | None = None
 
     @property
     def starting_model(self) -> Model | None:
@@ -135,18 +100,11 @@ class LiveJob:
             for _, receipt in self._receipts:
                 receipt()
 
-    @contextmanager
-    def _working(self) -> Iterator[float]:
-        """Yields the time on a clock that stops while the job works, so that backpressure makes nobody idle."""
-        self.crew.raise_failure()
-        began = time.monotonic()
-        try:
-            yield began - self._busy_seconds if self._heard_at is None else self._heard_at
-        except BaseException as error:
-            self.crew.fail(error)
-            raise
-        finally:
-            self._busy_seconds += time.monotonic() - began
+    def _panes(self) -> Panes[Any]:
+        return self._learner.panes
+
+    def _send_waiting(self) -> None:
+        self._feeder.send()
 
     def _start(self, width: int) -> None:
         features, groups = self._intake.features, self._router.groups
@@ -202,9 +160,7 @@ class LiveJob:
             until = self._reached = self.counts.rows + count
         else:
             ticks, newest = self._ticks_to_learn(batch, ticks) if count else (ticks, None)
-            self._watermark.observe(batch.partition, newest, now, batch.caught_up)
-            self._reached = max(self._reached, BEFORE_ALL if newest is None else newest + 1)
-            until = self._watermark.advance(now) + 1
+            until = self._observe_newest(batch, newest, now)
         self.counts.rows += count
         start, earliest_left = 0, None
         while start < count:
@@ -315,10 +271,6 @@ class LiveJob:
         if ready:
             self._scores.release(force=True)
             learner.lane.submit(_acknowledge, self._scores.scorer.last, ready)
-
-
-def horizon() -> int:
-    return int((time.time() + _MOST_SECONDS_AHEAD) * TICKS_PER_SECOND)
 
 
 def _acknowledge(last_scores: Any, receipts: list[Callable[[], None]]) -> None:

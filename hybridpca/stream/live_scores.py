@@ -81,6 +81,10 @@ class LiveScores:
         self.release(force=True)
         self.scorer.submit([], lambda _: self._deliver([slice(None)], [labels], [scores]))
 
+    def give_up_waiting(self) -> None:
+        """The rows that wait for a first model are never scored."""
+        self._held = []
+
     def ready_model(self) -> Model | None:
         """The newest model that may raise alarms."""
         return None if self._learner.newest is None and self._plan.init is None else self.current_model()

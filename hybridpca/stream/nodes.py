@@ -17,9 +17,10 @@ from hybridpca.store.snapshots import Store
 from hybridpca.stream import loops
 from hybridpca.stream.batch import Batch, ScoredBatch
 from hybridpca.stream.follow_nodes import follow, followed_source
+from hybridpca.stream.keyed_job import KeyedJob
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.outputs import Counts
-from hybridpca.stream.plan import WatchOptions, make_plan
+from hybridpca.stream.plan import WatchOptions, for_each_key, make_plan
 from hybridpca.stream.pushed import Pushed, Work
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.window import Span, Window
@@ -72,6 +73,7 @@ class windowed_pca(Stream):
         smooth: when monitoring, alarm by the median score of this many rows.
         lags: put this many earlier rows of its key, or else its partition, beside each row.
         align: rotate each model's output to match the previous model's.
+        model_per_key: give each of the batches' `keys` its own windows, models and alarms.
         partitions: without `rescale`, how many partitions to wait for. By default, those seen so far.
         The others are as for `HybridPCA`.
 
@@ -107,6 +109,7 @@ class windowed_pca(Stream):
         smooth: int = 1,
         lags: int = 0,
         align: bool = False,
+        model_per_key: bool = False,
         random_state: int | None = None,
         partitions: int | None = None,
         stream_name: str | None = None,
@@ -135,13 +138,16 @@ class windowed_pca(Stream):
             raise SettingError("accept_after or smooth was given, but they only concern monitoring. Add monitor=True.")
         self._monitors = bool(monitor)
         plan = make_plan(spec, window, decay, refresh_every, init, watch if monitor else None)
+        source = followed_source(upstream)
+        self._keyed = bool(model_per_key or (source and source.model_per))
+        plan = for_each_key(plan) if self._keyed else plan
         dealer = next((node for node in (upstream, *loops.ancestors(upstream)) if isinstance(node, rescale)), None)
         if partitions is not None:
             require_count("partitions", partitions)
             if dealer is not None:
                 raise SettingError("partitions was given to both rescale and windowed_pca. Give it to rescale only.")
         cluster = dealer.cluster if dealer and method != "hashing" else ClusterSpec(workers=0)
-        work, source = Work(plan, cluster, dealer.routing if dealer else "rescale"), followed_source(upstream)
+        work = Work(plan, cluster, dealer.routing if dealer else "rescale")
         self._host: Pushed | follow
         if source is None:
             crew = Crew(cluster.open())
@@ -184,11 +190,16 @@ class windowed_pca(Stream):
         # The caller may reuse its buffer before the other thread has read it.
         return self.loop.run_in_executor(self._off_loop, self._host.job.accept, copy.deepcopy(x), receipt)
 
-    def rebaseline(self) -> None:
+    def rebaseline(self, key: object = None) -> None:
         """Take the present as the new normal, from the next batch at the latest. Any thread or sink may call this."""
         if not self._monitors:
             raise SettingError("Only a node that monitors keeps a baseline. Build it with monitor=True.")
-        self._host.rebaseline.set()
+        if (key is not None) != self._keyed:
+            raise SettingError(f"key is {key!r}, but a node takes one if, and only if, it has a model for each key.")
+        if isinstance(job := self._host.job, KeyedJob):
+            job.rebaseline(key)
+        else:
+            self._host.rebaseline.set()
 
     def flush(self) -> Any:
         """End the input: close what is open, wait, and raise what failed. In an asynchronous stream, await it.
@@ -228,8 +239,8 @@ class sink_to_snapshots(Sink):
         if self._numbers is not None and self._numbers.store is self._store:
             return []
         if self.loop is not None:
-            return self.loop.run_in_executor(None, self._store.publish, x)
-        self._store.publish(x)
+            return self.loop.run_in_executor(None, self._store.of_key(x.key).publish, x)
+        self._store.of_key(x.key).publish(x)
         return []
 
     def destroy(self) -> None:

@@ -15,7 +15,7 @@ from hybridpca.core.rows import Array
 from hybridpca.sinks.outlets import Destination, Outlet, not_yet_in
 from hybridpca.sinks.tables import readable
 from hybridpca.sources.feeds import Chunk, Positions
-from hybridpca.sources.ids import PLACE, Ids
+from hybridpca.sources.ids import MESSAGE_KEY, PLACE, Ids
 from hybridpca.sources.splits import Selection
 from hybridpca.store.snapshots import Store
 from hybridpca.stream.batch import ScoredBatch
@@ -55,6 +55,7 @@ class Labelling(NamedTuple):
     selection: Selection
     alarms: bool
     timed: bool
+    keyed: bool
 
 
 class Outbox:
@@ -68,7 +69,7 @@ class Outbox:
         self._gathered: list[tuple[ScoredBatch, slice]] = []
         self._values = 0
         self._events: list[Event] = []
-        key = labelling.selection.id or "kafka_key"
+        key = (*labelling.selection.ids, MESSAGE_KEY)[0]
         with ExitStack() as stack:
             roles = {"rows": to.rows, "events": to.events, "dead-letters": to.dead_letters}
             self._outlets: dict[str, Outlet] = {
@@ -113,7 +114,8 @@ class Outbox:
         """All before `positions` has been added. The result must be called before a checkpoint of them is stored."""
         self._send_gathered()
         if self._events:
-            self._lane.submit(self._outlets["events"].write, event_table(self._events, self._labelling.timed))
+            table = event_table(self._events, self._labelling.timed, self._labelling.keyed)
+            self._lane.submit(self._outlets["events"].write, table)
             self._events = []
         return self._lane.submit(self._commit, positions, at_checkpoint)
 

@@ -40,6 +40,15 @@ class OutputRows:
             statistics += [scores.alarm, score, named.take(pa.array(np.cumsum(scores.alarm) - 1, mask=~scores.alarm))]
         return pa.table([*labels.columns, *components, *statistics], [*labels.column_names, *self.names])
 
+    def widened(self, table: pa.Table) -> pa.Table:
+        """Rows of a narrower output, with nulls for the components that they lack."""
+        labels = [name for name in table.column_names if name not in self.names]
+        nulls = pa.nulls(len(table), table["pc1"].type)
+        names, present = [*labels, *self.names], set(table.column_names)
+        return (
+            table if len(names) == len(present) else pa.table({n: table[n] if n in present else nulls for n in names})
+        )
+
 
 def alarm_table(ids: Sequence[str], alarmed: pa.Table) -> pa.Table:
     """Output rows that alarm, without their components."""
@@ -47,10 +56,11 @@ def alarm_table(ids: Sequence[str], alarmed: pa.Table) -> pa.Table:
     return alarmed.select(kept).add_column(0, "alarm_id", pa.array(ids, pa.string()))
 
 
-def event_table(events: Sequence[Event], timed: bool) -> pa.Table:
+def event_table(events: Sequence[Event], timed: bool, keyed: bool) -> pa.Table:
     stamp = pa.timestamp("us", "UTC") if timed else pa.int64()
     kinds = {"event": pa.string(), "start": stamp, "end": stamp, "rows": pa.int64(), "peak": pa.float64()}
-    return pa.Table.from_pylist(list(map(_event_row, events)), pa.schema(kinds | {"features": pa.string()}))
+    kinds |= dict.fromkeys(["features", *["key"] * keyed], pa.string())
+    return pa.Table.from_pylist([_event_row(event) | {"key": event.key} for event in events], pa.schema(kinds))
 
 
 def _event_row(event: Event) -> dict[str, object]:

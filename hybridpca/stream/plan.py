@@ -9,8 +9,11 @@ from hybridpca.core.hashing import hashing_model
 from hybridpca.core.model import Model
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import SettingError, require_count
+from hybridpca.store.snapshots import Store
 from hybridpca.stream.incidents import require_smoothing
 from hybridpca.windows.window import Span, Window
+
+HASHING_HAS_NO_KEYS = "Hashing learns nothing, so it has no model for each key. Use the method pca, or one model."
 
 _WINDOWS_TO_ACCEPT = 3
 
@@ -31,6 +34,12 @@ class WatchOptions(NamedTuple):
     smooth: int = 1
 
 
+class Keyed(NamedTuple):
+    """A model for each key. Each starts from its own in `inits`, or else from the plan's `init`."""
+
+    inits: Store | None = None
+
+
 @dataclass(frozen=True)
 class Plan:
     spec: PCASpec
@@ -39,6 +48,7 @@ class Plan:
     refresh_every: int | None = None
     init: Model | None = None
     watch: Watch | None = None
+    keyed: Keyed | None = None
 
     def __post_init__(self) -> None:
         if self.spec.n_components is None:
@@ -103,6 +113,12 @@ def make_plan(
     span = watch.accept_after
     accept_after = _WINDOWS_TO_ACCEPT * window.size if span is None else window.ticks("accept_after", span)
     return replace(plan, watch=Watch(accept_after, watch.smooth))
+
+
+def for_each_key(plan: Plan | HashingPlan, inits: Store | None = None) -> Plan:
+    if isinstance(plan, HashingPlan):
+        raise SettingError(HASHING_HAS_NO_KEYS)
+    return replace(plan, keyed=Keyed(inits))
 
 
 def use_of_times(plan: Plan | HashingPlan | None) -> Literal["used", "needed"]:

@@ -12,6 +12,7 @@ from hybridpca.cluster.routing import make_router
 from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.stream import loops
 from hybridpca.stream.hashing_job import HashingJob
+from hybridpca.stream.keyed_job import KeyedJob
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.node_outputs import NodeOutputs
 from hybridpca.stream.outputs import Outputs
@@ -20,7 +21,7 @@ from hybridpca.stream.resumable import ResumableJob
 from hybridpca.stream.retaining import RetainingJob
 from hybridpca.stream.versions import Versions
 
-_Job: TypeAlias = ResumableJob | RetainingJob | HashingJob
+_Job: TypeAlias = ResumableJob | KeyedJob | RetainingJob | HashingJob
 
 _TICK_SECONDS = 0.02
 # In this process no rows wait to be scored, and a tick only looks for idle partitions.
@@ -44,6 +45,9 @@ class Pushed:
         self.job: _Job
         if isinstance(work.plan, HashingPlan):
             self.job = HashingJob(work.plan, partitions, crew, node.versions, self._outputs)
+        elif work.plan.keyed:
+            router = make_router("key", 1, crew.workers.hosts)
+            self.job = KeyedJob(work.plan, partitions, crew, router, node.versions, self._outputs, self.rebaseline)
         else:
             make = partial(_live_job, work, work.plan, partitions, node.versions, self.rebaseline)
             if work.cluster.client is None and work.cluster.scheduler is None:

@@ -25,7 +25,11 @@ class RebaselineRequests:
             self._stored = True
 
     def poll(self) -> None:
-        if self._versions.store is not None and time.monotonic() - self._polled >= _POLL_SECONDS:
+        if time.monotonic() - self._polled >= _POLL_SECONDS:
+            self.look()
+
+    def look(self) -> None:
+        if self._versions.store is not None:
             self._polled, request = time.monotonic(), self._versions.store.rebaseline_request()
             if request is not None and request.id != self._last:
                 self._last, self._stored = request.id, True

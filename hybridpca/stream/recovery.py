@@ -109,7 +109,7 @@ class Recovery(Attempts):
         """`restore` builds the job from a checkpoint's state, or from None to start it over."""
 
         def restored(record: Record) -> Result:
-            versions = Versions(self.start["init"], self.store)
+            versions = Versions(self.start["init"], self.store, self.start["job"])
             versions.resume(self.start["after_version"], self.checkpoints.check)
             return restore(versions, record.state)
 
@@ -148,6 +148,11 @@ class Keeper:
     def due(self) -> bool:
         return time.monotonic() - self._saved_at >= self._recovery.every and self._writer.idle
 
+    def require_not_stopped(self) -> None:
+        """For a job that has no checkpoint to take."""
+        if self._recovery.stop.is_set():
+            raise KeyboardInterrupt
+
     def watch(self) -> None:
         self._crew.raise_failure()
         if time.monotonic() - self._watched_at >= _WATCH_SECONDS:
@@ -181,6 +186,21 @@ class Keeper:
         self._poll()
 
 
+class Unkept:
+    """In place of a keeper, for work that takes no checkpoints."""
+
+    due = ending = False
+
+    def watch(self) -> None:
+        pass
+
+    def save(self, state: State) -> None:
+        pass
+
+    def drain(self) -> None:
+        pass
+
+
 @contextmanager
 def stopped_by_signals(stop: threading.Event) -> Iterator[threading.Event]:
     """Ctrl-C or SIGTERM sets `stop`, and a second one interrupts."""
@@ -207,6 +227,7 @@ def _plan_settings(plan: Plan | HashingPlan) -> State:
         window, watch = plan.window, plan.watch
         settings |= {"window": window.span(window.size), "slide": window.span(window.slide), "decay": plan.decay}
         settings |= {"refresh_every": plan.refresh_every, "monitor": watch is not None}
+        settings["a model for each key"] = plan.keyed is not None
         settings |= {"accept_after": window.span(watch.accept_after), "smooth": watch.smooth} if watch else {}
     return settings
 

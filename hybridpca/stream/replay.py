@@ -8,7 +8,7 @@ import numpy as np
 from hybridpca.cluster.workers import Ref, Workers
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
-from hybridpca.errors import InputError
+from hybridpca.errors import TooFewRowsError
 from hybridpca.sources.reading import Loaded, ticks_of
 from hybridpca.store.state import State, fields_of, set_fields
 from hybridpca.stream.lanes import InFlight, done
@@ -69,7 +69,7 @@ class Replay:
         self._in_flight.drain()
         self._learner.lane.drain()
         if self._learner.promised is None and not (self._plan.watch and self._first and self.rows):
-            raise InputError(
+            raise TooFewRowsError(
                 f"No window of the {self.rows:,} rows has the {self._plan.fewest_rows} that a model takes. "
                 "Choose a longer window or fewer components."
             )

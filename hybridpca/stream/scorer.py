@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridpca.cluster.workers import Ref
+from hybridpca.core.contributions import no_features
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
 from hybridpca.core.scoring import Scores
@@ -103,10 +104,19 @@ def scored(model: Model, rows: Array | HeldRows, quiet: int = 0) -> VersionedSco
     return VersionedScores(**vars(scores), model_version=np.full(len(rows), model.version))
 
 
-def assemble(parts: Sequence[VersionedScores], places: Sequence[slice | Array], width: int = 0) -> VersionedScores:
-    """Each part's rows at its places. Components are padded with NaN to the widest, or to `width`."""
+def unscored(count: int, width: int, dtype: np.dtype[Any]) -> VersionedScores:
+    """For rows that have no model."""
+    spe, t2, score = np.full((3, count), np.nan)
+    components = np.full((count, width), np.nan, dtype)
+    return VersionedScores(components, spe, t2, np.zeros(count, bool), score, no_features(count), np.zeros(count, int))
+
+
+def assemble(
+    parts: Sequence[VersionedScores], places: Sequence[slice | Array], width: int = 0, in_order: bool = True
+) -> VersionedScores:
+    """Each part's rows at its places, which rise if `in_order`. NaN pads components to the widest, or to `width`."""
     width = max(width, *(part.components.shape[1] for part in parts))
-    if len(parts) == 1 and parts[0].components.shape[1] == width:
+    if len(parts) == 1 and parts[0].components.shape[1] == width and in_order:
         return parts[0]
     count = sum(len(part.spe) for part in parts)
     components = np.full((count, width), np.nan, parts[0].components.dtype)

@@ -1,5 +1,6 @@
 """Gives each model of a job the version that its scores will name."""
 
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -18,8 +19,9 @@ _SAME_MEAN = 1e-5
 class Versions:
     """With a store, versions are the store's, so a scored row always names a model that can be loaded."""
 
-    def __init__(self, init: Model | None, store: Store | None = None) -> None:
+    def __init__(self, init: Model | None, store: Store | None = None, job: str | None = None) -> None:
         self.store = store
+        self.job = job or uuid.uuid4().hex[:16]
         self._init = init
         self._last = init.version if init else 0
         self._require_turn: Callable[[], None] | None = None
@@ -34,6 +36,11 @@ class Versions:
         assert self.store is not None
         self._require_turn, self._later = require_turn, {}
         self._last = self._looked = min(after, self.store.latest())
+
+    def require_turn(self) -> None:
+        """Raise if a newer job has taken over the store."""
+        if self._require_turn is not None:
+            self._require_turn()
 
     def publish(self, model: Model) -> Model:
         if self.recent and (before := self.recent.get(_window_of(model))) and _same_rows(before, model):

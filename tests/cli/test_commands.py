@@ -164,11 +164,11 @@ def test_mistakes_are_explained(frame, tmp_path, arguments, message):
 
 def test_an_error_on_a_worker_is_one_line_and_keeps_the_old_output(frame, tmp_path):
     save_model(HybridPCA(2).fit(frame[FEATURES]).model_, "store")
-    frame.assign(c=frame.c.where(frame.index != 500)).to_csv("rows.csv", index=False)
+    frame.assign(c=frame.c.where(frame.index != 500, 1e200)).to_csv("rows.csv", index=False)
     (tmp_path / "out.csv").write_text("precious")
     done = python("-m", "hybridpca", "score", "rows.csv", "--store", "store", "--out", "out.csv", check=False)
     assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert done.stderr.splitlines()[-1].startswith("Error: rows.csv, line 502: 'c' is empty")
+    assert done.stderr.splitlines()[-1].startswith("Error: rows.csv, line 502: 'c' is 1e+200")
     assert (tmp_path / "out.csv").read_text() == "precious" and not list(tmp_path.glob(".*.tmp"))
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from hybridpca import HybridPCAError
-from hybridpca.sources import csv_file
+from hybridpca.sources import text_file
 from hybridpca.store.checkpoints import Checkpoints
 from hybridpca.store.snapshots import Store
 from hybridpca.stream import time_order
@@ -29,7 +29,7 @@ class Crash(HybridPCAError):
 @pytest.fixture(autouse=True)
 def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(csv_file, "_RANGE_BYTES", (30_000, 30_000))
+    monkeypatch.setattr(text_file, "_RANGE_BYTES", (30_000, 30_000))
     monkeypatch.setattr(time_order, "SPLIT_BYTES", 30_000)
 
 

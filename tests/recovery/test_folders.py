@@ -9,7 +9,7 @@ import pytest
 import streamz
 
 from hybridpca import HybridPCAError, Window
-from hybridpca.sources import arrivals, csv_file, followed_folder
+from hybridpca.sources import arrivals, followed_folder, text_file
 from tests.jobs import Job
 from tests.servers import eventually
 from tests.support import command, models_in
@@ -36,7 +36,7 @@ FRAME = pd.DataFrame(ROWS.X, columns=ROWS.names).assign(time=ROWS.times, id=[f"r
 def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(followed_folder, "_LIST_SECONDS", 0.05)
-    monkeypatch.setattr(csv_file, "_RANGE_BYTES", (9000, 9000))
+    monkeypatch.setattr(text_file, "_RANGE_BYTES", (9000, 9000))
     os.mkdir("in")
 
 
@@ -64,12 +64,12 @@ def test_unsorted_and_overlapping_files_have_no_late_rows(workers):
 
 def test_a_bad_file_is_refused_whole_and_taken_once_it_is_mended():
     FRAME[:500].to_csv("in/1.csv", index=False)
-    FRAME[500:].assign(f2=FRAME.f2.where(FRAME.index != 1400)).to_csv("in/2.csv", index=False)
+    FRAME[500:].assign(f2=FRAME.f2.where(FRAME.index != 1400, 1e200)).to_csv("in/2.csv", index=False)
     assert "500 rows (0 late, 0 from the future), 0 empty messages, 1 dead letter" in catch_up("--out", "out.parquet")
     FRAME[500:].to_csv("in/2.csv", index=False)
     catch_up("--out", "out.parquet")
     (letter,) = pd.read_parquet("store/dead-letters.parquet").itertuples()
-    assert letter.source_file == "2.csv" and "line 902: 'f2' is empty" in letter.reason
+    assert letter.source_file == "2.csv" and "line 902: 'f2' is 1e+200" in letter.reason
     ROWS.assert_output(pd.read_parquet("out.parquet"), models_in("store"))
 
 

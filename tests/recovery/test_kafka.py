@@ -154,7 +154,7 @@ def test_dead_letters_empty_messages_and_a_row_from_2099(kafka):
     assert "901 rows (0 late, 1 from the future), 3 empty messages, 2 dead letters" in said
     rows.assert_models(models_in("store"), 30, 10)
     refused = frame_of(kafka.read(letters))
-    assert refused.kafka_offset.tolist() == [0, 404] and "lacks the field 'f1'" in refused.reason[1]
+    assert refused.kafka_offset.tolist() == [0, 404] and "lacks the field 'time'" in refused.reason[1]
     assert list(map(base64.b64decode, refused.value_base64)) == [values[0], values[404]]
 
 

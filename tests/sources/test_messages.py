@@ -111,7 +111,7 @@ def test_times_in_every_spelling_may_be_mixed():
     bad = ["yesterday", None, 1e30, True]
     values = [dumped({"t": time, "id": 7, "a": 1.5}) for time in (*spellings, *bad)]
     rows, reasons = decoded(values, time_column="t", id_column="id")
-    assert rows.times.tolist() == [NOON.item()] * len(spellings) and rows.ids.tolist() == ["7"] * len(spellings)
+    assert rows.times.tolist() == [NOON.item()] * len(spellings) and rows.ids.tolist() == [["7"]] * len(spellings)
     assert len(reasons) == len(bad) and all("'t' is" in reason for reason in reasons.values())
 
 

@@ -16,7 +16,7 @@ from hybridpca.errors import SnapshotError
 from hybridpca.store.folder import shown
 from hybridpca.store.format import Snapshot, decode, encode
 from hybridpca.store.snapshots import Store
-from tests.support import correlated, python
+from tests.support import assert_is_pca_of, correlated, python
 
 X = correlated(100, 5)
 MODEL = HybridPCA(2, standardize=True, whiten=True).fit(pd.DataFrame(X, columns=list("abcdé"))).model_
@@ -221,3 +221,13 @@ def test_a_store_of_format_1_opens_and_takes_new_versions(tmp_path):
     assert model.feature_names == tuple("abcd")
     assert save_model(model, tmp_path / "store").version == 2
     np.testing.assert_array_equal(load_model(tmp_path / "store").score(np.eye(4)).spe, model.score(np.eye(4)).spe)
+
+
+def test_a_store_of_format_2_opens_and_takes_new_versions(tmp_path):
+    shutil.copytree(Path(__file__).parent / "released/format-2", tmp_path / "store")
+    model, rows = load_model(tmp_path / "store"), np.sin(np.outer(np.arange(60) ** 1.5, [1, 2, 3]))
+    assert_is_pca_of(model, rows, standardize=True)
+    assert model.feature_names == tuple("abc") and model.limit_rule == "calibrated"
+    assert model.score(np.array([[0, 0, 0], [9, np.nan, 0]])).alarm.tolist() == [False, True]
+    assert save_model(model, tmp_path / "store").version == 2
+    np.testing.assert_array_equal(load_model(tmp_path / "store").score(rows).score, model.score(rows).score)

@@ -8,6 +8,7 @@ from threadpoolctl import threadpool_info
 from workflows.benchmarks import (
     checkpoints,
     detection,
+    exports,
     gpu,
     hosts,
     kafka,
@@ -38,6 +39,9 @@ BENCHMARKS = {
         untuned.shapes,
         untuned.commands,
         untuned.processes,
+        exports.large_csv,
+        exports.keys,
+        exports.gaps,
         wide.very_wide,
         kafka.kafka_rate,
         latency.latency,

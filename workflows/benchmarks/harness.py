@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import psutil
@@ -90,8 +90,9 @@ def peak_growth(pid: int | None = None):
     before = process.memory_info().rss
 
     def watch():
-        while not finished.wait(0.01):
-            peak[0] = max(peak[0], process.memory_info().rss - before)
+        with suppress(psutil.NoSuchProcess):
+            while not finished.wait(0.01):
+                peak[0] = max(peak[0], process.memory_info().rss - before)
 
     watcher = threading.Thread(target=watch)
     watcher.start()
