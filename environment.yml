@@ -16,7 +16,6 @@ dependencies:
   - psutil>=7,<8
   - pyarrow>=25,<30
   - pydantic>=2.10,<3
-  - python-calamine>=0.12,<1
   - python-duckdb>=1.5,<3
   - pyyaml>=6,<7
   - rich>=14,<16
@@ -30,6 +29,6 @@ dependencies:
   - minio-server
   - openjdk>=17
   - pip
-  # pip adds the test tools and streamz, whose conda-forge build is too old to import.
+  # pip adds the test tools, and streamz and python-calamine, whose conda-forge builds are too old.
   - pip:
       - --editable .[test]

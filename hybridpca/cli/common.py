@@ -13,6 +13,7 @@ from hybridpca.errors import SettingError
 from hybridpca.sinks.outlets import Destination
 from hybridpca.sources.choices import Choices
 from hybridpca.sources.columns import Columns
+from hybridpca.sources.files import FileSource
 from hybridpca.sources.kafka_topic import is_kafka
 from hybridpca.store.folder import shown
 from hybridpca.store.snapshots import Store
@@ -22,6 +23,7 @@ from hybridpca.windows.window import Window
 
 MOST_NOTICES = 10
 _MOST_NAMES = 40
+_LEAST_CLUSTER_BYTES, _LEAST_CLUSTER_PANE_VALUES, _MOST_LOCAL_WIDTH = 100 << 20, 1 << 20, 1000
 
 
 def spec_of(settings: FitSettings, steady: bool) -> PCASpec:
@@ -50,6 +52,14 @@ def choices_of(settings: Settings, model: Model | None, times: Literal["unused",
 
 def cluster_of(settings: Settings) -> ClusterSpec:
     return ClusterSpec(scheduler=settings.scheduler, workers=settings.workers)
+
+
+def cluster_for_files(settings: Settings, source: FileSource, plan: Plan | HashingPlan | None) -> ClusterSpec:
+    """By default none, where Dask would take longer over its tasks than they take."""
+    asked, small = cluster_of(settings), source.size < _LEAST_CLUSTER_BYTES
+    if isinstance(plan, Plan) and plan.window.by_count and not plan.keyed:
+        small |= plan.window.pane * source.width < _LEAST_CLUSTER_PANE_VALUES
+    return ClusterSpec(workers=0) if asked == ClusterSpec() and small and source.width <= _MOST_LOCAL_WIDTH else asked
 
 
 def writable_store(settings: FitSettings) -> Store:

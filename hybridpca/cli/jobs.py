@@ -53,7 +53,7 @@ def fit(settings: FitSettings) -> None:
 
 def run(settings: RunSettings) -> None:
     plan = common.plan_of(settings)
-    command = _Command(settings, common.choices_of(settings, plan.init, use_of_times(plan)))
+    command = _Command(settings, common.choices_of(settings, plan.init, use_of_times(plan)), plan)
     width = plan.output_width(command.source.width)
     if isinstance(plan, HashingPlan):
         store = common.writable_store(settings)
@@ -132,13 +132,13 @@ class _Outputs(NamedTuple):
 
 
 class _Command:
-    def __init__(self, settings: Settings, choices: Choices) -> None:
+    def __init__(self, settings: Settings, choices: Choices, plan: Plan | HashingPlan | None = None) -> None:
         self.outcome = Outcome()
         self.choices = choices
         self.source = _source(settings, choices)
         self._settings = settings
         self._to = common.destinations(settings)
-        self._cluster = common.cluster_of(settings)
+        self._cluster = common.cluster_for_files(settings, self.source, plan)
         for name, destination in self._to.items():
             _refuse_overwriting_input(self.source, destination.url, settings, flag(name))
 

@@ -56,7 +56,9 @@ class Settings(BaseModel):
     encoding: str = _setting("Of text files, such as cp1252 or utf-16.", "NAME", default="utf-8")
     sheet: str | None = _setting("Of a workbook.  [default: the first with a table]", "NAME", default=None)
     workers: int | None = _setting(
-        "Workers of the embedded cluster; 0 runs without Dask.  [default: one a core]", "N", default=None
+        "Workers of the embedded cluster; 0 runs without Dask.  [default: one a core, or 0 for small jobs]",
+        "N",
+        default=None,
     )
     scheduler: str | None = _setting("Run on this Dask cluster instead.", "ADDRESS", default=None)
     # No flag: secrets do not belong on a command line.

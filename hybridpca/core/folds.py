@@ -12,14 +12,14 @@ import numpy as np
 from hybridpca.core.calibration import FEWEST_ROWS, Calibration, held_out
 from hybridpca.core.covariance import Covariance
 from hybridpca.core.eigensolver import Operator, leading_eigenpairs
-from hybridpca.core.limits import correlation, whitener
+from hybridpca.core.limits import correlation, quick_whitener
 from hybridpca.core.model import Model
 from hybridpca.core.moments import Marginals
 from hybridpca.core.rows import Array
 from hybridpca.core.sample import Sample
 from hybridpca.core.spec import PCASpec
 
-# For the distance a fold costs a small matrix's eigenvalues. Otherwise it costs a short solve.
+# For the distance a fold costs a small matrix's inverse. Otherwise it costs a short solve.
 _CHEAP_FOLDS, _COSTLY_FOLDS = 10, 5
 _TOLERANCE = 5e-4
 # What only one fold shows, such as a flag that is set once, has no variance without it. That must not blind the model.
@@ -84,7 +84,7 @@ def _distances(rows: Array, whole: Array, marginals: Marginals, weight: float) -
 
 
 def _distance(rows: Array, covariance: Array) -> Array:
-    whitened = rows @ whitener(covariance)
+    whitened = rows @ quick_whitener(covariance)
     return np.asarray(np.vecdot(whitened, whitened))
 
 

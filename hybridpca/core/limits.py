@@ -87,3 +87,11 @@ def whitener(correlation: Array) -> Array:
     variances, directions = np.linalg.eigh(correlation)
     # Covariances of different rows, as with gaps, can give negative variances. None so small can then be believed.
     return np.asarray(directions / np.sqrt(np.maximum(variances, -min(variances[0], 0)) + _RIDGE) @ directions.T)
+
+
+def quick_whitener(correlation: Array) -> Array:
+    """It gives the same distances, but not by feature."""
+    try:
+        return np.asarray(np.linalg.inv(np.linalg.cholesky(correlation + _RIDGE * np.eye(len(correlation)))).T)
+    except np.linalg.LinAlgError:
+        return whitener(correlation)

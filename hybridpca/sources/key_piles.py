@@ -9,12 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hybridpca.core.rows import Array, working_dtype
+from hybridpca.core.rows import Array, slabs, working_dtype
 from hybridpca.sources.blocks import gaps_in
 from hybridpca.sources.splits import SPLIT_BYTES, Block, Split
 
 # Columns beside the labels: a row's number in the input, and that of its key.
 ROW, CODE = "_hybridpca_input_row", "_hybridpca_key"
+
+_CACHED_VALUES = 1 << 17
 
 
 class _Run(NamedTuple):
@@ -27,7 +29,12 @@ class _Run(NamedTuple):
 
 
 def in_order(rows: Array, order: Array) -> Array:
-    return np.ascontiguousarray(rows, working_dtype(rows.dtype)).take(order, axis=0)
+    """A slab at a time, since the rows may be stored by column."""
+    ordered, places = np.empty(rows.shape, working_dtype(rows.dtype)), np.empty_like(order)
+    places[order] = np.arange(len(order))
+    for slab in slabs(len(rows), max(1, _CACHED_VALUES // rows.shape[1])):
+        ordered[places[slab]] = np.ascontiguousarray(rows[slab])
+    return ordered
 
 
 def split_of(rows: Array, labels: pa.Table) -> Split:

@@ -112,9 +112,10 @@ class Folder:
             return found == data
         return True
 
-    def replace(self, name: str, data: bytes) -> None:
+    def replace(self, name: str, data: bytes, durable: bool = True) -> None:
+        """Unless it is `durable`, a power cut may leave it empty."""
         if self._local:
-            self._write_aside(name, data, os.replace)
+            self._write_aside(name, data, os.replace, durable)
         else:
             self._ask(self._fs.pipe_file, self._path(name), data)
 
@@ -155,15 +156,16 @@ class Folder:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
-    def _write_aside(self, name: str, data: bytes, publish: Callable[[Path, Path], None]) -> None:
+    def _write_aside(self, name: str, data: bytes, publish: Callable[[Path, Path], None], durable: bool = True) -> None:
         target = Path(self._path(name))
         target.parent.mkdir(parents=True, exist_ok=True)
         aside = Path(self._path(f".{uuid.uuid4().hex}.tmp"))
         try:
             with aside.open("xb") as file:
                 file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             publish(aside, target)
         finally:
             aside.unlink(missing_ok=True)

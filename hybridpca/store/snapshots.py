@@ -98,7 +98,7 @@ class Store:
                 )
             if found.get("job") != job:
                 found = {"key": self.key, "job": job, "after_version": self._latest()}
-                self.folder.replace(_BEGUN, json.dumps(found).encode())
+                self.folder.replace(_BEGUN, json.dumps(found).encode(), durable=False)
         return int(found["after_version"])
 
     def versions(self) -> list[int]:
@@ -226,7 +226,7 @@ class Store:
         # A slow writer can overwrite a newer pointer, so each looks again after writing.
         while True:
             pointer = {"format_version": FORMAT_VERSION, "version": version, "path": _name(version)}
-            self.folder.replace(_LATEST, json.dumps(pointer).encode())
+            self.folder.replace(_LATEST, json.dumps(pointer).encode(), durable=False)
             if version == (version := self._last_from(version)):
                 return
 

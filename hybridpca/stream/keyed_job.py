@@ -34,6 +34,10 @@ from hybridpca.windows.window import to_ticks
 _ROUND_BYTES, _ROUND_ROWS = 256 << 20, 1 << 20
 
 
+def _round_rows(like: Array) -> int:
+    return max(1, min(_ROUND_ROWS, _ROUND_BYTES // int(working_dtype(like.dtype).itemsize * like.shape[1])))
+
+
 class KeyedJob(ClockedJob):
     """As `ResumableJob`. The keys share one watermark, so that the windows of a silent one close too."""
 
@@ -64,7 +68,7 @@ class KeyedJob(ClockedJob):
             if len(codes) and not self._intake.settled:
                 self._start(batch.X.shape[1])
             with self._working() as now:
-                for span in slabs(len(codes), len(self._buffer)) if len(codes) else ():
+                for span in slabs(len(codes), _round_rows(batch.X)):
                     self._gather(rows_of(batch, span), codes[span])
                 self._observe(batch, now)
                 if receipt is not None:
@@ -160,7 +164,6 @@ class KeyedJob(ClockedJob):
         plan.output_width(width)
         make = partial(Entities, plan, width, self._intake.features)
         self._residents = [workers.settle(make, worker) for worker in range(len(workers.hosts))]
-        self._buffer = np.empty((max(1, min(_ROUND_ROWS, _ROUND_BYTES // (8 * width))), width))
         self._bell = RebaselineRequests(self._versions, None) if plan.watch else None
         self._intake.settle(width)
 
@@ -185,8 +188,8 @@ class KeyedJob(ClockedJob):
         dtype = working_dtype(piece.X.dtype)
         if self._waiting and (self._count + len(codes) > len(self._buffer) or dtype != self._buffer.dtype):
             self._send()
-        if dtype != self._buffer.dtype:
-            self._buffer = np.empty(self._buffer.shape, dtype)
+        if dtype != self._buffer.dtype or not len(self._buffer):
+            self._buffer = np.empty((_round_rows(piece.X), piece.X.shape[1]), dtype)
         rows = self._buffer[self._count : self._count + len(codes)]
         rows[:], self._count = piece.X, self._count + len(codes)
         self._waiting.append((replace(piece, X=rows), codes))
@@ -242,7 +245,7 @@ class KeyedJob(ClockedJob):
         plan, workers = self._plan, self.crew.workers
         if not (new := self._codes.keys[len(self._by_key) : last + 1]):
             return {}
-        width, panes = plan.spec.lagged_width(self._buffer.shape[1]), plan.window.size // plan.window.pane
+        width, panes = plan.spec.lagged_width(self._intake.width or 0), plan.window.size // plan.window.pane
         require_room_for_keys(last + 1, width, panes, workers.room)
         found = opened(new, self._versions, plan.init, plan.keyed.inits if plan.keyed else None)
         self._adopt([one for one, _ in found])

@@ -67,9 +67,9 @@ def large_csv():
     verdict("Ten times the shuffled rows take this many times as long", growth, 11, most=True)
 
 
-def keyed_stream(X, keys, window, keyed):
+def keyed_stream(X, keys, window, keyed, embedded):
     source = streamz.Stream()
-    node = source.rescale(1).windowed_pca(10, window, model_per_key=keyed)
+    node = (source.rescale(1) if embedded else source).windowed_pca(10, window, model_per_key=keyed)
     sink, times = node.scores.sink(len), START + np.arange(len(X)).astype("timedelta64[ms]") * 10
     for start in range(0, len(X), 4096):
         rows = slice(start, start + 4096)
@@ -91,12 +91,13 @@ def keys():
     with tempfile.TemporaryDirectory() as folder:
         path, out = Path(folder, "rows.parquet"), ["--out", Path(folder, "out.parquet")]
         pq.write_table(rows_table(X, machine=machines), path, row_group_size=100_000, use_dictionary=["machine"])
-        for job, window in (("fit", None), ("run", "2000rows"), ("monitor", "2000rows"), ("run", "12h")):
+        for job, window in (("run", "4000rows"), ("monitor", "4000rows"), ("run", "12h"), ("fit", None)):
             words = [job, path, "--components", 10, *(["--window", window, *out] if window else [])]
             spent = [timed_command(*words, option, "machine")[0] for option in ("--id-column", "--model-per")]
             compare(f"`{job}`", window or "", *spent)
-    for window in ("2000rows", "12h"):
-        spent = [seconds(partial(keyed_stream, X, machines, Window(window), keyed)) for keyed in (False, True)]
+    for window in ("4000rows", "12h"):
+        # One narrow model is fastest without Dask.
+        spent = [seconds(partial(keyed_stream, X, machines, Window(window), keyed, keyed)) for keyed in (False, True)]
         compare("streamz, scored", window, *spent)
 
 
