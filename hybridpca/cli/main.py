@@ -1,10 +1,11 @@
 """The commands and their flags. The work is imported only when a command runs, to keep --help quick."""
 
+import io
 import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, cast, get_origin
 
 import click
 from click.core import ParameterSource
@@ -164,6 +165,8 @@ def plan(
 
 
 def main() -> None:
+    # A column's name must not fail a job in a locale that cannot spell it.
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         cli.main(prog_name="hybridpca", standalone_mode=False)

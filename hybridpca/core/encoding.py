@@ -25,7 +25,7 @@ _WHOLE = re.compile(r"(-?\d+)\.0*")
 def label_of(value: object) -> str:
     """The same for a value however a file or a library has typed it."""
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-    text = unicodedata.normalize("NFC", text).strip()
+    text = unicodedata.normalize("NFC", text).rstrip("\0").strip()
     if whole := _WHOLE.fullmatch(text):
         return whole[1]
     return "" if text in BLANKS else text.lower() if text.lower() in ("true", "false") else text

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import TypeAlias
 
-from hybridpca.core.encoding import Category, Encoding, label_of
+from hybridpca.core.encoding import MOST_LEVELS, Category, Encoding, label_of
 from hybridpca.core.features import Features
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Names, listed, require_unique
 from hybridpca.errors import InputError
+from hybridpca.sources.cells import number_of
 from hybridpca.sources.choices import Choices
 from hybridpca.sources.header import Header
-from hybridpca.sources.kinds import Kind
+from hybridpca.sources.kinds import Kind, mostly_numbers
 from hybridpca.sources.names import Spellings
 from hybridpca.sources.splits import Selection
 from hybridpca.store.state import State
@@ -73,10 +74,13 @@ def choose_columns(table: Header, choices: Choices, levels: Levels | None = None
         own = _spelled(wanted, table.label, Spellings(list(others)))
         selection = replace(labels, features=own.features, encoding=own.encoding)
         return Columns(selection, model.feature_names, _left_out(others, selection, True), (), encoding)
-    numbers = _numbers(table, others, named, model)
     texts = () if model else tuple(name for name, kind in others.items() if named.is_category(name, kind))
     found, complete = (levels or _sampled_levels(table))(texts)
-    categories = [Category.of(name, found[name], complete) for name in texts]
+    # A sensor may have said nothing but a word in all the first rows.
+    late = {name for name in texts if name not in taken and _are_numbers(found[name], table.decimal)}
+    others |= dict.fromkeys(late, Kind.NUMBERS)
+    numbers = _numbers(table, others, named, model)
+    categories = [Category.of(name, found[name], complete) for name in texts if name not in late]
     constant = {one.column for one in categories if complete and len(one.levels) == 1 and one.column not in taken}
     missing = tuple(dict.fromkeys((model.encoding.missing if model else ()) + choices.missing))
     encoding = Encoding(tuple(category for category in categories if category.column not in constant), missing)
@@ -178,6 +182,11 @@ def _numbers(table: Header, kinds: dict[str, Kind], named: _Named, model: Model 
             "they are matched by position. Give the same columns, or drop some with --ignore."
         )
     return with_counters
+
+
+def _are_numbers(labels: Collection[str], decimal: str) -> bool:
+    numbers = {label for label in labels if number_of(label, decimal) is not None}
+    return len(labels) > MOST_LEVELS and mostly_numbers(list(numbers), list(set(labels) - numbers))
 
 
 def _sampled_levels(table: Header) -> Levels:

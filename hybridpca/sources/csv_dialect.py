@@ -16,8 +16,9 @@ from hybridpca.core.rows import Names
 from hybridpca.errors import InputError
 from hybridpca.sources.cells import decimal_mark, is_number
 from hybridpca.sources.choices import Choices
+from hybridpca.sources.header import require_few_columns
 from hybridpca.sources.table_layout import Cells, Shape, find_table
-from hybridpca.sources.text_file import Head
+from hybridpca.sources.text_file import MOST_LINE_BYTES, Head
 
 # As a separator, any run of spaces and tabs.
 WHITESPACE = " "
@@ -25,6 +26,8 @@ WHITESPACE = " "
 _SEPARATORS = ",;\t|"
 _SNIFFED_LINES, _SNIFFED_BYTES = 50, 1 << 16
 _JUDGED_CELLS, _LEAST_JUDGED_LINES = 100_000, 30
+
+csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_BYTES))
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ def squeezed(data: bytes) -> bytes:
 
 def sniff(head: Head, label: str, choices: Choices, separator: str | None) -> Sniffed:
     lines = head.data.splitlines(keepends=True)
+    # Before any cell is looked at. Decimal commas are no more than the separators.
+    require_few_columns(1 + max(map(max(lines, key=len, default=b"").count, _SEPARATORS.encode())), label)
     separator = separator or _separator(lines)
     judged, cells_left = list[Record](), _JUDGED_CELLS
     for record in records(head.data, separator):
@@ -83,6 +88,8 @@ def sniff(head: Head, label: str, choices: Choices, separator: str | None) -> Sn
     rows = rows[: len(rows) - footer_length(rows, shape, head.data)] if whole else rows
     cells = (cell for row in rows for at, cell in enumerate(row) if at not in shape.times)
     decimal = choices.decimal or decimal_mark(cells, label, "," if separator == ";" else None)
+    if whole and (shape := shape.with_total(rows, decimal)).total:
+        rows.pop()
     ends = [0, *(record.end for record in judged)]
     offset = head.offset + [0, *accumulate(map(len, lines))][ends[start]]
     header_line = b"" if header is None else lines[ends[header + 1] - 1].rstrip(b"\r\n")

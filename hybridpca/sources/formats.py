@@ -71,7 +71,7 @@ def open_table(file: File, choices: Choices) -> TableFile:
         if suffix in _CSV:
             return CsvFile(text, choices)
         if suffix in (*_JSON, ".json"):
-            return JsonFile(text)
+            return JsonFile(text, choices.include)
         if suffix not in (*_WORKBOOKS, *_BINARY):
             raise InputError(
                 f"{file.label} is not named as a file that can be read. "

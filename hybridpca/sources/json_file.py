@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import IO, Any
@@ -10,8 +11,10 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.json
 
+from hybridpca.core.rows import Names
 from hybridpca.errors import InputError
 from hybridpca.sources.header import Header, fields_of, text_column
+from hybridpca.sources.names import Spellings
 from hybridpca.sources.packing import private_copy
 from hybridpca.sources.splits import Raw, RawSplit, Selection
 from hybridpca.sources.text_file import Stretch, TextFile
@@ -19,14 +22,15 @@ from hybridpca.sources.text_file import Stretch, TextFile
 # One document cannot be read in parts.
 MOST_DOCUMENT_BYTES = 256 << 20
 
-_JUDGED_RECORDS = 2000
+_JUDGED_RECORDS, _LOOKS = 2000, 50
 _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
 class JsonFile:
     least_rows = 0
 
-    def __init__(self, text: TextFile) -> None:
+    def __init__(self, text: TextFile, included: Names) -> None:
+        """The `included` fields need not be among the first rows."""
         self.file, label = text.file, text.file.label
         if _is_one_document(text):
             text = TextFile(private_copy(text.file, partial(_write_as_lines, text)))
@@ -35,7 +39,11 @@ class JsonFile:
         if not found:
             raise InputError(f"{label} is empty. Give a file with rows.")
         self._text, self._offset, self._newline = text, head.offset, head.newline
-        self.header = Header.of_records(label, found, whole=head.whole and len(found) < _JUDGED_RECORDS)
+        header = Header.of_records(label, found, whole=head.whole and len(found) < _JUDGED_RECORDS)
+        spellings = Spellings(header.names)
+        later = [name for name in spellings.split(included) if not (header.whole or spellings.of(name))]
+        self.header = replace(header, names=(*header.names, *later))
+        self._known = frozenset(self.header.names)
         self.notes: list[str] = []
         # Arrow is far faster, but takes only fields at the top that keep their types.
         first = {
@@ -46,7 +54,7 @@ class JsonFile:
     def splits(self, selection: Selection) -> Iterator[RawSplit]:
         types = {name: self._types.get(name) for name in selection.texts}
         types |= {name: self._types.get(name) and pa.float64() for name in selection.features}
-        parse = partial(_parse, self.file.label, types, selection.ids)
+        parse = partial(_parse, self.file.label, types, selection.ids, self._known)
         return self._text.splits(self._offset, self._newline, parse, quotes=False)
 
 
@@ -67,10 +75,16 @@ def _write_as_lines(text: TextFile, target: IO[bytes]) -> None:
     target.writelines(json.dumps(record).encode() + b"\n" for record in json.loads(data))
 
 
-def _parse(label: str, types: dict[str, pa.DataType | None], ids: list[str], stretch: Stretch) -> Raw:
+def _parse(
+    label: str, types: dict[str, pa.DataType | None], ids: list[str], known: frozenset[str], stretch: Stretch
+) -> Raw:
     def locate(row: int) -> str:
         return f"{label}, line {stretch.lines_before() + next(islice(_records(stretch, label), row, None))[0]}"
 
+    notes = tuple(
+        f"{label} has the field {name!r} only after its first rows, so it is left out (--include takes it)."
+        for name in sorted(_some_fields(stretch) - known)
+    )
     if all(types.values()):
         with suppress(pa.ArrowInvalid):
             table = pyarrow.json.read_json(
@@ -79,9 +93,19 @@ def _parse(label: str, types: dict[str, pa.DataType | None], ids: list[str], str
                 pyarrow.json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore"),
             )
             # As below, so that all parts of the output have one type.
-            return Raw(table.cast(pa.schema(types | dict.fromkeys(ids, pa.string()))), locate)
+            return Raw(table.cast(pa.schema(types | dict.fromkeys(ids, pa.string()))), locate, notes=notes)
     rows = [fields_of(record) for _, record in _records(stretch, label)]
-    return Raw(pa.table({name: text_column([row.get(name) for row in rows]) for name in types}), locate)
+    return Raw(pa.table({name: text_column([row.get(name) for row in rows]) for name in types}), locate, notes=notes)
+
+
+def _some_fields(stretch: Stretch) -> set[str]:
+    """Of rows that are evenly spread. Arrow would take far longer if it had to look for new fields."""
+    data, names = stretch.data.rstrip(), set[str]()
+    for end in range(len(data), 0, -(len(data) // _LOOKS + 1)):
+        start, stop = data.rfind(b"\n", 0, end) + 1, data.find(b"\n", end)
+        with suppress(ValueError, AttributeError):
+            names.update(fields_of(json.loads(data[start : stop if stop >= 0 else None])))
+    return names
 
 
 def _records(stretch: Stretch, label: str) -> Iterator[tuple[int, Any]]:

@@ -1,9 +1,10 @@
 """Where the table is among the lines of an export: below any titles, with its names and units, and above any footer."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -17,7 +18,7 @@ from hybridpca.sources.names import folded
 # The trimmed cells of a line, of which some are filled.
 Cells: TypeAlias = Sequence[str]
 
-_TYPED_ROWS = 30
+_TYPED_ROWS, _FEWEST_TO_SUM = 30, 10
 _SUMMARY = re.compile(
     r"(?i)((grand|sub) ?)?(totals?|sums?|summe|gesamt|totale|totaal|somme|suma|average|avg|mean|median|min(imum)?"
     r"|max(imum)?|count|st(d|dev))\b.{0,20}|.*:"
@@ -31,6 +32,8 @@ class Shape:
     width: int
     numbers: frozenset[int]
     times: frozenset[int]
+    # The last row, if it only adds up the others.
+    total: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, lines: Sequence[Cells]) -> "Shape":
@@ -49,6 +52,20 @@ class Shape:
             elif 2 * sum(map(_is_time, words)) > len(cells):
                 times.add(at)
         return cls(width, frozenset(numbers), frozenset(times))
+
+    def with_total(self, rows: Sequence[Cells], decimal: str) -> "Shape":
+        """For all the rows of a table, of which the last may be a spreadsheet's sums without a label."""
+        rows = [cells for cells in rows if len(cells) == self.width]
+        if len(rows) < _FEWEST_TO_SUM:
+            return self
+        summed = 0
+        for at in self.numbers:
+            if last := number_of(rows[-1][at], decimal):
+                others = [number_of(cells[at], decimal) or 0 for cells in rows[:-1]]
+                if not math.isclose(sum(others), last, rel_tol=1e-4):
+                    return self
+                summed += len(set(others)) > 2
+        return replace(self, total=tuple(rows[-1])) if summed else self
 
     def tally(self, cells: Cells) -> tuple[int, int]:
         """How many of a line's cells in those columns are values, and how many are other words."""
@@ -69,8 +86,15 @@ class Shape:
         values, words = self.tally(cells)
         return words > values and not any(_is_time(cells[at]) for at in self.times if at < len(cells))
 
+    def is_units(self, cells: Cells) -> bool:
+        """For a line below the names. A dash is the unit of a plain number."""
+        return self.is_wordy(cells) or (set(cells) <= {"", "-"})
+
     def is_footer(self, cells: Cells, unique: bool) -> bool:
         """`unique` if no other line has this one's first word."""
+        untimed = len(cells) == self.width and self.times and not any(cells[: max(self.times) + 1])
+        if untimed or tuple(cells) == self.total:
+            return True
         at, label = next((at, cell) for at, cell in enumerate(cells) if cell)
         if label in MISSING or is_number(label) or _is_time(label):
             return False
@@ -104,7 +128,7 @@ def find_table(lines: Sequence[Cells], label: str, header: bool | None, known: C
         if not header:
             return Table(shape, numbered_names(shape.width), None, at, False)
     # Units and the like may follow.
-    start = next((row for row in range(at + 1, len(lines)) if not shape.is_wordy(lines[row])), len(lines))
+    start = next((row for row in range(at + 1, len(lines)) if not shape.is_units(lines[row])), len(lines))
     names = _fitted(list(lines[at]), lines[start:], shape.width)
     return Table(shape, tuple(name or f"(column {n + 1})" for n, name in enumerate(names)), at, start, not names[0])
 

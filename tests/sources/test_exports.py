@@ -53,7 +53,12 @@ FILES = {
     "comments.csv": "# logger 7\n# firmware 1.2\n" + CLEAN,
     "separator line.csv": "sep=;\n" + CLEAN.replace(",", ";"),
     "units.csv": f"{HEAD}\n,bar,°C,m/s\nTS,Avg,Avg,Max\n{BODY}",
+    "no units.csv": f"{HEAD}\n,-,-,-\n{BODY}",
     "footer.csv": CLEAN + "\nTotal,1.5,2.5,3.5\nExported by the plant historian\n",
+    "sums.csv": CLEAN + ",1.5,2.5,3.5\n",
+    "long note.csv": FRAME.assign(note=[f"{n}{'x' * 200_000 * (n == 1)} remark" for n in range(300)]).to_csv(
+        index=False
+    ),
     "joined.csv": CLEAN.replace("\n2026-01-01 00:02:00", f"\n{HEAD}\n2026-01-01 00:02:00"),
     "empty columns.csv": CLEAN.replace("\n", ",,\n"),
     "counter.csv": FRAME.assign(n=range(1, 301)).to_csv(index=False),
@@ -115,6 +120,23 @@ def test_cells_among_numbers(tmp_path, cell, value, row):
     frame.loc[row, "b"], expected[row, 1] = cell, value
     rows = read(written(tmp_path, "rows.csv", frame.to_csv(index=False)), missing=("-200",))[0]
     np.testing.assert_array_equal(np.where(np.isfinite(rows), rows, np.nan), expected)
+
+
+def test_sums_without_a_label_are_no_row(tmp_path):
+    frame = pd.DataFrame([*X[:40], X[:40].sum(axis=0)], columns=list("abc"))
+    np.testing.assert_array_equal(read(written(tmp_path, "rows.csv", frame.to_csv(index=False)))[0], X[:40])
+
+
+def test_a_sensor_that_begins_with_a_word_for_long_holds_numbers(tmp_path):
+    frame = FRAME.assign(b=FRAME.b.where(FRAME.index >= 200, "Shutdown"))
+    rows = read(written(tmp_path, "rows.csv", frame.to_csv(index=False)))[0]
+    np.testing.assert_array_equal(rows[:, 1], [np.nan] * 200 + X[200:, 1].tolist())
+
+
+def test_a_json_field_that_comes_late_is_pointed_out(tmp_path):
+    path = written(tmp_path, "rows.jsonl", lines([*RECORDS[:200], *(record | {"d": 1.5} for record in RECORDS[200:])]))
+    assert "the field 'd' only after its first rows" in command("fit", path, "--store", tmp_path)
+    np.testing.assert_array_equal(read(path, include=("d",))[0][:, 3], [np.nan] * 200 + [1.5] * 100)
 
 
 def test_names_match_in_any_case_and_order_across_files_and_against_a_model(tmp_path):
