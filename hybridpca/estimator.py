@@ -86,11 +86,7 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         before = dict(self.__dict__)
         try:
             fit = self._start(X, sample_weight, whole=True)
-            if fit.learns and fit.weight < 2 and sample_weight is not None:
-                raise InputError(
-                    f"The weights add up to {fit.weight:g}, but each counts rows, and a model takes 2. They must not "
-                    "all be zero; multiply them, so that their mean is 1."
-                )
+            fit.require_weight()
             if fit.learns and fit.weight < max(2, fit.spec.fixed_count or 0):
                 raise SettingError(
                     f"n_components={self.n_components!r} needs at least {max(2, fit.spec.fixed_count or 0)} "

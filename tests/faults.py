@@ -118,7 +118,8 @@ class Producer(threading.Thread):
         self.start()
 
     def run(self):
-        while not self._ending.wait(0.1) and self.sent < len(self._rows.X):
+        # It stops well within a slide. A window that only some partitions had passed would close when all were idle.
+        while (not self._ending.wait(0.1) or self.sent % (10 * STEP) != 8 * STEP) and self.sent < len(self._rows.X):
             for row, value in enumerate(self._rows.objects(slice(self.sent, self.sent + STEP)), self.sent):
                 self._send.produce(self._topic, value, partition=row % PARTITIONS)
             self.sent += STEP

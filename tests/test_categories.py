@@ -10,10 +10,10 @@ from tests.support import command, correlated, pipeline, python, svd_pca
 
 RNG = np.random.default_rng(0)
 FRAME = pd.DataFrame(correlated(2000, 2), columns=["a", "b"]).assign(
-    shift=RNG.choice(["early", "late", "night"], 2000), site=RNG.choice(["north", "south", None], 2000)
+    shift=RNG.choice(["early", "late", "night"], 2000), site=RNG.choice(["north", "south", "west"], 2000)
 )
 FRAME["a"] += 5 * (FRAME["shift"] == "night")
-DUMMIES = pd.get_dummies(FRAME.fillna("none")).to_numpy(float)
+DUMMIES = pd.get_dummies(FRAME).to_numpy(float)
 
 
 @pytest.fixture
@@ -59,6 +59,28 @@ def test_an_unseen_or_misplaced_value_is_blamed_on_its_column(stored):
     assert unseen.alarm and unseen.top_features[0] == "site" and np.isfinite(unseen.score)
     shares = stored.contributions(record | {"shift": "night"})
     assert shares.shape == (4,) and shares[[0, 2]].sum() > 0.8
+
+
+def test_an_empty_value_is_missing(stored):
+    assert not stored.score({"a": 0.0, "b": 0.0, "shift": None, "site": ""}).alarm
+    model = HybridPCA(2).fit(FRAME.assign(site=FRAME.site.where(FRAME.index >= 100))).model_
+    assert model.missing_values == 100 and model.score(FRAME).alarm.mean() < 0.02
+
+
+def test_rare_values_neither_alarm_nor_blind_the_monitor():
+    frame = FRAME.assign(shop=[f"shop {number}" for number in np.minimum(RNG.zipf(1.5, 2000), 50)])
+    frame.loc[1900:, "b"] += 7
+    source, node, _ = pipeline(2, Window("500rows"), monitor=True)
+    scores = node.scores.sink_to_list()
+    source.emit(Batch(frame))
+    node.flush()
+    alarms = np.concatenate([batch.alarm for batch in scores])
+    assert alarms[500:1900].mean() < 0.03 and alarms[1900:].mean() > 0.9
+
+
+def test_a_column_of_times_is_refused():
+    with pytest.raises(HybridPCAError, match="'when' holds times"):
+        HybridPCA(2).fit(FRAME.assign(when=pd.Timestamp("2026-01-01")))
 
 
 def test_very_many_values_are_hashed_alike_in_every_process(tmp_path):

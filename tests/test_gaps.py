@@ -86,7 +86,8 @@ def test_a_row_is_scored_as_the_values_that_it_has():
         present = np.isfinite(row)
         centred = (row - X.mean(axis=0))[present]
         distance = centred @ np.linalg.solve(covariance[np.ix_(present, present)], centred)
-        np.testing.assert_allclose(score * model.limits.distance, distance, rtol=0.01, atol=1e-9)
+        # Each gap counts as much as a value would on average.
+        np.testing.assert_allclose(score * model.limits.distance, distance + (~present).sum(), rtol=0.01, atol=1e-9)
     assert not model.contributions(rows)[np.isnan(rows)].any()
     np.testing.assert_allclose(model.score(rows[7]).spe, scores.spe[7])
 
@@ -102,6 +103,41 @@ def test_gaps_raise_no_alarms_and_hide_no_fault(width):
     assert scores.alarm.mean() > 0.99 and scores.top_features[0][0] == "x3"
 
 
+def sensors(rows, seed, noise=0.01):
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=(rows, 3)) @ np.random.default_rng(5).normal(size=(3, 8)) + noise * rng.normal(
+        size=(rows, 8)
+    )
+
+
+@pytest.mark.parametrize("share", [0.001, 0.01, 0.1])
+@pytest.mark.parametrize("seed", range(3))
+def test_gaps_in_training_leave_the_small_variances_sharp(share, seed):
+    X, later = with_gaps(sensors(2000, seed), share, seed), sensors(4000, 9)
+    # The pairwise covariances alone would be far off.
+    smallest = np.linalg.eigvalsh(pd.DataFrame(X).cov())[:5]
+    assert abs(smallest - 1e-4).max() > 2e-4
+    model = HybridPCA(3).fit(X).model_
+    assert model.score(later).alarm.mean() < 0.025 and model.score(later + 0.1 * np.eye(8)[0]).alarm.mean() > 0.95
+
+
+def test_limits_hold_with_few_rows_for_the_features():
+    X = with_gaps(correlated(2400, 60), 0.1)
+    assert HybridPCA(3).fit(X[:200]).model_.score(X[200:]).alarm.mean() < 0.04
+
+
+@pytest.mark.parametrize("back", [4400, 4970, 4999])
+def test_a_sensor_that_comes_back_floods_no_monitor(back):
+    X = sensors(8000, 0, 0.1) + np.outer(np.sin(np.arange(8000) / 200), np.arange(5, 13))
+    X[2000:back, 0], X[7500:, 0] = np.nan, X[7500:, 0] + 3
+    source, node, _ = pipeline(3, Window("1000rows"), monitor=True)
+    scores = node.scores.sink_to_list()
+    source.emit(X)
+    node.flush()
+    alarms = np.concatenate([batch.alarm for batch in scores])
+    assert alarms[2000:7500].mean() < 0.03 and alarms[7500:].all()
+
+
 def test_case_13_some_gaps_an_empty_row_and_an_infinity(tmp_path):
     complete = correlated(5000, 8)
     X = with_gaps(complete, 0.05)
@@ -109,7 +145,7 @@ def test_case_13_some_gaps_an_empty_row_and_an_infinity(tmp_path):
     np.save(tmp_path / "rows.npy", X)
     options = ["--components", 3, "--no-standardize", "--window", "5000rows", "--store", tmp_path / "store"]
     said, missing = command("run", tmp_path / "rows.npy", *options), (~np.isfinite(X)).sum()
-    assert f"Missing: {missing:,} values. 1 row had no number at all." in said
+    assert f"Missing: {missing:,} values. 1 row had no value at all." in said
     for model in (HybridPCA(3).fit(X).model_, *models_in(tmp_path / "store")):
         np.testing.assert_allclose(model.explained_variance, svd_pca(complete)[0][:3], rtol=0.02)
         assert (model.missing_values, model.empty_rows) == (missing, 1)

@@ -109,6 +109,13 @@ def test_versions_go_on_from_those_in_the_store(frame):
         np.testing.assert_allclose(rows[["pc1", "pc2"]], expected, atol=1e-9)
 
 
+def test_a_key_with_a_handful_of_rows_raises_no_alarms(frame):
+    frame.groupby("machine").head(7).to_csv("few.csv", index=False)
+    command("fit", "few.csv", "--model-per", "machine", "--store", "store")
+    assert "0 alarms" in command("score", "rows.csv", "--model-per", "machine", "--store", "store", "--out", "out.csv")
+    assert "too few for alarms" in command("inspect", "store", "--key", "007")
+
+
 def test_too_many_keys_are_refused(frame, monkeypatch):
     monkeypatch.setattr(key_codes, "MOST_KEYS", 2)
     with pytest.raises(HybridPCAError, match="over 2, which is the limit"):

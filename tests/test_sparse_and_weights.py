@@ -59,6 +59,13 @@ def test_case_14_sparse_dense_and_alternating_give_one_model(forms, standardize,
         np.testing.assert_allclose(model.score(X).spe, model.score(X.toarray()).spe, rtol=1e-6, atol=1e-9)
 
 
+def test_a_model_takes_any_sparse_format_and_one_row():
+    X = sparse(200, 30, 0.2)
+    model = HybridPCA(3).fit(X).model_
+    np.testing.assert_allclose(model.transform(X.todok()), model.transform(X.toarray()))
+    np.testing.assert_allclose(model.transform(X[5]), model.transform(X.toarray())[5])
+
+
 def test_wide_sparse_rows_are_never_made_dense():
     X = sparse(20_000, 50_000, 2e-4)
     tracemalloc.start()

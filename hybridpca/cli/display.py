@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import Progress, TaskID
 
-from hybridpca.core.model import Model
+from hybridpca.core.model import NO_LIMIT, Model
 
 if TYPE_CHECKING:
     from hybridpca.stream import file_jobs
@@ -46,9 +46,10 @@ def model_line(model: Model) -> str:
             f"to {counted(model.n_outputs, 'column')}. It raises no alarms."
         )
     sketch = f" Its sketch has an estimated accuracy of {model.accuracy:.2%}." if model.accuracy < 1 else ""
+    few = " They are too few for alarms." * (model.limit_rule == "calibrated" and model.limits.spe == NO_LIMIT)
     drawn = " Its output is a place on a t-SNE map." if model.method == "tsne" else ""
     return (
         f"{of_key(model.key)}Version {model.version}: {counted(model.n_components, 'component')} of "
         f"{counted(model.n_features, 'feature')} keep {model.explained_variance_ratio.sum():.1%} of the variance "
-        f"of {counted(model.n_samples, 'row')}.{sketch}{drawn}"
+        f"of {counted(model.n_samples, 'row')}.{sketch}{drawn}{few}"
     )

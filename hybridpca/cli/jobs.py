@@ -222,7 +222,7 @@ def _show_flaws(flaws: Flaws) -> None:
         results.print(note)
     if flaws.missing:
         words = f" {flaws.strays:,} of them were stray words." * (flaws.strays > 1)
-        empty = f" {counted(flaws.empty_rows, 'row')} had no number at all." * bool(flaws.empty_rows)
+        empty = f" {counted(flaws.empty_rows, 'row')} had no value at all." * bool(flaws.empty_rows)
         results.print(f"Missing: {counted(flaws.missing, 'value')}.{words}{empty}")
 
 

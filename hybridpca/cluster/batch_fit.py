@@ -47,7 +47,7 @@ class BatchFit:
         self.count = 0
         self.features = features
         # What weights have added to the count.
-        self._extra = 0.0
+        self._extra, self._weighted = 0.0, False
         self._solved_at = 0
         self._tiling = spec.tiling(width)
         # Moments, or for a Dask fit in several chunks, delayed moments that stay on the cluster.
@@ -85,7 +85,7 @@ class BatchFit:
     def add_rows(self, rows: Any, weights: Array | None = None) -> None:
         """A NumPy array or CSR matrix. If it is refused, the fit is as before."""
         require_device(self.spec.device)
-        count = rows.shape[0]
+        count, self._weighted = rows.shape[0], self._weighted or weights is not None
         if weights is None and self._stays_sparse(rows):
             self._sparse.append(rows.copy())
             self._keep(self._sampling.draw(rows, self.count, self.count + count))
@@ -115,6 +115,7 @@ class BatchFit:
         self._summarise_waiting()
         self._summarise_sparse()
         if weights is not None:
+            self._weighted = True
             if weights.any():
                 self._reduce(array, weights)
                 self._count(weights[weights > 0])
@@ -134,11 +135,19 @@ class BatchFit:
         """Its limits are not calibrated, which a user who only reduces rows need not wait for."""
         if self._model is None or self._solved_at != self.count:
             self._summarise_waiting()
-            model = self._on_covariance(partial(solve, spec=self.spec, previous=self._model))
-            model, self._solved_at = self.features.given_to(model), self.count
+            self.require_weight()
+            task = partial(solve, spec=self.spec, previous=self._model, features=self.features)
+            model, self._solved_at = self._on_covariance(task, self._sample), self.count
             self._model = with_map(model, self.spec, self._model, self._sample) if self.spec.method == "tsne" else model
             self._calibrated = self.spec.limits != "calibrated"
         return self._model
+
+    def require_weight(self) -> None:
+        if self._weighted and self.weight < 2:
+            raise InputError(
+                f"The weights add up to {self.weight:g}, but each counts rows, and a model takes 2. They must not "
+                "all be zero; multiply them, so that their mean is 1."
+            )
 
     def calibrated_model(self) -> Model:
         model = self.model()

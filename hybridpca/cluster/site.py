@@ -14,6 +14,7 @@ from hybridpca.core.calibration import Calibration
 from hybridpca.core.devices import require_device, to_device
 from hybridpca.core.embedding import with_map
 from hybridpca.core.factor import join
+from hybridpca.core.features import Features
 from hybridpca.core.folding import Seed
 from hybridpca.core.folds import calibration_by_folds
 from hybridpca.core.model import Model
@@ -51,7 +52,7 @@ SamplePart: TypeAlias = Ref | Here
 class Site:
     """Where and how a job summarises. It refuses a job that its workers cannot hold."""
 
-    SAVED = ("budget", "_seeds", "_tallies")
+    SAVED = ("budget", "_seeds", "_tallies", "expects_gaps")
 
     def __init__(
         self, workers: Workers, groups: list[list[int]], width: int, spec: PCASpec, panes: int, rows: float = math.inf
@@ -124,14 +125,19 @@ class Site:
         return [tally.as_factor() if few else tally.as_moments() for tally in tallies]
 
     def solve(
-        self, summary: Placed, previous: Model | None, samples: Sequence[SamplePart], strays: Array | float = 0
+        self,
+        summary: Placed,
+        features: Features,
+        previous: Model | None,
+        samples: Sequence[SamplePart],
+        strays: Array | float = 0,
     ) -> Model:
         """The model, with limits that are not yet calibrated."""
         # Rows are dealt evenly, so solves take turns too.
         workers, worker = self.workers, next(self._turn) % len(self.workers.hosts)
-        model: Model = self._on_covariance(
-            partial(solve, spec=self.spec, previous=previous, strays=strays), summary, worker
-        )
+        task = partial(solve, spec=self.spec, previous=previous, strays=strays, features=features)
+        needed = samples if self.expects_gaps and self.spec.may_weigh(self.tiling.width) else ()
+        model: Model = self._on_covariance(task, summary, worker, *self._placed(needed, worker))
         if self.spec.method == "tsne":
             pca, before = workers.put(model, worker), previous and workers.put(previous, worker)
             model = workers.fetch(

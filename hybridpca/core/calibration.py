@@ -9,7 +9,7 @@ import numpy as np
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
 
-# With fewer rows than this, the limits for Gaussian rows stay.
+# A model of fewer rows raises no alarms.
 FEWEST_ROWS = 10
 # The limit rests on about this many rows above it.
 _ROWS_ABOVE, _MOST_ROWS = 50, 200_000
@@ -72,7 +72,7 @@ class Calibration:
         return sum(len(part.relative) for part in self.parts)
 
     def applied_to(self, model: Model) -> Model:
-        if self.n_rows < FEWEST_ROWS:
+        if min(self.n_rows, model.n_samples - model.empty_rows) < FEWEST_ROWS:
             return model
         relative = np.concatenate([part.relative for part in self.parts])
         # Statistics that go up together need not each take only a part of the rate.

@@ -14,8 +14,8 @@ import numpy as np
 from hybridpca.core.rows import Array, Names, as_rows, listed, working_dtype
 from hybridpca.errors import InputError
 
-# What programs write for no value. As a category they are all one, since many readers do not keep them apart.
-BLANKS = ("", "NaN", "nan", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None")
+# What programs write for no value. Many readers do not keep them apart.
+BLANKS = ("", "NaN", "nan", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "NaT")
 MOST_LEVELS = 64
 # For all the values of a column with too many, and for those that a sample may have missed.
 _HASHED_BUCKETS, _SPARE_BUCKETS = 64, 8
@@ -23,12 +23,17 @@ _WHOLE = re.compile(r"(-?\d+)\.0*")
 
 
 def label_of(value: object) -> str:
+    """Empty for no value."""
+    return "" if (text := text_of(value)) in BLANKS else text
+
+
+def text_of(value: object) -> str:
     """The same for a value however a file or a library has typed it."""
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
     text = unicodedata.normalize("NFC", text).rstrip("\0").strip()
     if whole := _WHOLE.fullmatch(text):
         return whole[1]
-    return "" if text in BLANKS else text.lower() if text.lower() in ("true", "false") else text
+    return text.lower() if text.lower() in ("true", "false") else text
 
 
 class Category(NamedTuple):
@@ -43,7 +48,7 @@ class Category(NamedTuple):
         """`complete` if `labels` are all that the input has."""
         if len(labels) > MOST_LEVELS:
             return cls.hashed(column)
-        return cls(column, tuple(sorted(labels)), 1 if complete else _SPARE_BUCKETS)
+        return cls(column, tuple(sorted(set(labels) - {""})), 1 if complete else _SPARE_BUCKETS)
 
     @classmethod
     def hashed(cls, column: str) -> "Category":
@@ -59,14 +64,14 @@ class Category(NamedTuple):
         return known + [f"{self.column}#{bucket}" for bucket in range(self.buckets)]
 
     def places(self, values: Iterable[object]) -> Array:
-        """The flag that each value sets."""
-        known = {level: place for place, level in enumerate(self.levels)}
+        """The flag that each value sets, or -1 if it is missing."""
+        known = {level: place for place, level in enumerate(self.levels)} | {"": -1}
         # By their text, since NaN is unequal to itself and True equals 1.
         texts = [value if isinstance(value, str | bytes) else str(value) for value in values]
         found = {}
         for text in set(texts):
             label = label_of(text)
-            found[text] = known.get(label, len(known) + zlib.crc32(label.encode(errors="replace")) % self.buckets)
+            found[text] = known.get(label, len(self.levels) + zlib.crc32(label.encode(errors="replace")) % self.buckets)
         return np.fromiter(map(found.__getitem__, texts), np.intp, len(texts))
 
 
@@ -103,6 +108,13 @@ class Encoding:
         found = (Category(one["column"], tuple(one["levels"]), one["buckets"]) for one in saved["categories"])
         return cls(tuple(found), tuple(saved["missing"]))
 
+    def flags(self, width: int, lags: int) -> tuple[Array, Array]:
+        """Which of `width` features are flags, and which of those are for values beyond a category's levels."""
+        spare = [at >= len(one.levels) > 0 for one in self.categories for at in range(one.width)]
+        numbers = np.zeros(width // (lags + 1) - self.width, bool)
+        flags, spares = (np.append(numbers, np.array(part, bool)) for part in ([True] * self.width, spare))
+        return np.tile(flags, lags + 1), np.tile(spares, lags + 1)
+
     def feature_names(self, numbers: Names) -> Names:
         return (*numbers, *(name for category in self.categories for name in category.names))
 
@@ -132,7 +144,8 @@ class Encoding:
         rows = np.zeros((count, start + self.width), working_dtype(numbers.dtype), order="F")
         rows[:, :start] = numbers
         for category, chosen in zip(self.categories, places, strict=True):
-            rows[order, start + chosen] = 1
+            flags = rows[:, start : start + category.width]
+            flags[order, chosen], flags[chosen < 0] = 1, np.nan
             start += category.width
         return rows
 

@@ -2,16 +2,11 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from hybridpca.core.encoding import Category, Encoding, label_of
 from hybridpca.core.rows import Names, as_rows, by_name, column_names, is_sparse, require_unique
-
-if TYPE_CHECKING:
-    from hybridpca.core.model import Model
-
-SomeModel = TypeVar("SomeModel", bound="Model")
+from hybridpca.errors import InputError
 
 
 class Features(NamedTuple):
@@ -23,6 +18,11 @@ class Features(NamedTuple):
         """A data frame's text and pandas categories are encoded. `complete` if no other rows will be learned."""
         if (columns := column_names(table)) is None or not hasattr(table, "iloc"):
             return cls(columns)
+        for name, kind in zip(columns, table.dtypes, strict=True):
+            if kind.kind in "mM":
+                raise InputError(
+                    f"The column {name!r} holds times, which are no features. Drop it, or make it the index."
+                )
         texts = (name for name, kind in zip(columns, table.dtypes, strict=True) if kind.kind in "OU")
         encoding = Encoding(tuple(filter(None, (_category(name, table[name], complete) for name in texts))))
         names = encoding.feature_names(tuple(name for name in columns if name not in encoding.columns))
@@ -34,18 +34,19 @@ class Features(NamedTuple):
         """As the input has them."""
         return (*self.encoding.numbers(self.names or ()), *self.encoding.columns)
 
-    def given_to(self, model: SomeModel) -> SomeModel:
-        return replace(model, feature_names=self.names, encoding=self.encoding)
-
     def rows(self, table: Any, width: int | None) -> Any:
         """From features, or from raw records: a data frame, a list of dictionaries, or a dictionary of columns."""
         names, encoding = self
+        table = table.to_pydict() if names and hasattr(table, "to_pydict") else table
         if names and isinstance(table, list) and table and isinstance(table[0], Mapping):
             # A field that only some records lack is missing there.
             given = set().union(*table)
             table = {name: [record.get(name) for record in table] for name in self.columns if name in given}
         raw = encoding != Encoding() and column_names(table) is not None
-        if names and (isinstance(table, Mapping) or (raw and not (encoding.categories and names[-1] in table))):
+        if names and (
+            (isinstance(table, Mapping) and not is_sparse(table))
+            or (raw and not (encoding.categories and names[-1] in table))
+        ):
             return encoding.of_records(table, names)
         rows = as_rows(by_name(table, names), width)
         return rows if encoding.categories or is_sparse(rows) else encoding.without_sentinels(rows)

@@ -1,5 +1,6 @@
 """The likeliest values for a row's gaps under a model, given the values that it has."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,41 @@ if TYPE_CHECKING:
 _SLAB_VALUES = 1 << 20
 # No direction counts as having less than this share of the largest variance, so that every system can be solved.
 _LEAST_VARIANCE = 1e-9
+_FEWEST_ALIKE = 32
+_MOST_OF_LIMIT = 0.9
+
+
+def alike_in_gaps(missing: Array, side: int = 0) -> Iterator[tuple[Array, Array]]:
+    """Rows that can be solved together, and the places of their gaps: (rows, gaps), or (1, gaps) if they share them.
+
+    A row's system has `side` unknowns, or by default one for each gap.
+    """
+    counts = np.count_nonzero(missing, axis=1)
+    for count in np.unique(counts[counts > 0]).tolist():
+        alike = np.flatnonzero(counts == count)
+        # As when some sensors are out for long.
+        shared = len(alike) >= _FEWEST_ALIKE and (missing[alike] == missing[alike[len(alike) // 2]]).all(axis=1)
+        if np.count_nonzero(shared) >= _FEWEST_ALIKE:
+            yield alike[shared], np.flatnonzero(missing[alike[len(alike) // 2]])[None]
+            alike = alike[np.logical_not(shared)]
+        for slab in slabs(len(alike), max(1, _SLAB_VALUES // (count * (side or count) + missing.shape[1]))):
+            yield alike[slab], np.nonzero(missing[alike[slab]])[1].reshape(-1, count)
+
+
+class Allowance:
+    """What the numbers that a row lacks would be expected to add to its distance, so that one limit suits all rows."""
+
+    def __init__(self, model: "Model") -> None:
+        numbers, weighed = ~model.encoding.flags(len(model.mean), model.lags)[0], model.whitener.any(axis=1)
+        # Features that are constant or repeat others add less than 1, and an empty row must not alarm.
+        each = min(1, _MOST_OF_LIMIT * model.limits.distance / len(numbers))
+        self._each, self.for_all = each * (numbers & weighed), each * np.count_nonzero(numbers & ~weighed)
+
+    def add_for_gaps(self, rows: Array, distance: Array) -> None:
+        missing = ~np.isfinite(rows)
+        # All that an empty row has is the rounding of its guesses.
+        distance[missing.all(axis=1)] = self.for_all
+        distance += missing @ self._each
 
 
 class Filler:
@@ -21,12 +57,14 @@ class Filler:
     """
 
     def __init__(self, model: "Model") -> None:
-        self._mean, self._scale = model.mean, model.scale
+        self._mean, self._scale = model.origin_of_distance, model.scale
         self._precision: Array | None = None
+        self._basis = np.empty((0, 0))
         if model.weighs_residual:
-            self._scale = 1 / np.linalg.norm(model.whitener, axis=1)
+            norms = np.linalg.norm(model.whitener, axis=1)
+            self._scale = 1 / np.where(norms > 0, norms, 1)
             whitener = model.whitener * self._scale[:, None]
-            self._precision = whitener @ whitener.T
+            self._precision = whitener @ whitener.T + np.diag(norms == 0)
             return
         variances = model.explained_variance[model.explained_variance > 0]
         others = len(model.mean) - len(variances)
@@ -39,17 +77,10 @@ class Filler:
         """A copy."""
         values = np.array(dense(rows), working_dtype(rows.dtype), order="C")
         missing = ~np.isfinite(values)
-        counts = missing.sum(axis=1)
-        # Rows with equally many gaps are solved together.
-        for count in np.unique(counts[counts > 0]).tolist():
-            alike = np.flatnonzero(counts == count)
-            side = count if self._precision is not None else self._basis.shape[1]
-            for slab in slabs(len(alike), max(1, _SLAB_VALUES // (count * side + values.shape[1]))):
-                chosen = alike[slab]
-                places = np.nonzero(missing[chosen])[1].reshape(len(chosen), count)
-                centred = np.where(missing[chosen], 0, (values[chosen] - self._mean) / self._scale)
-                guesses = self._likeliest(centred, places) if count < values.shape[1] else 0
-                values[chosen[:, None], places] = self._mean[places] + guesses * self._scale[places]
+        for chosen, places in alike_in_gaps(missing, self._basis.shape[1]):
+            centred = np.where(missing[chosen], 0, (values[chosen] - self._mean) / self._scale)
+            guesses = self._likeliest(centred, places) if places.shape[1] < values.shape[1] else 0
+            values[chosen[:, None], places] = self._mean[places] + guesses * self._scale[places]
         return values
 
     def _likeliest(self, centred: Array, places: Array) -> Array:
@@ -66,4 +97,6 @@ class Filler:
 
 
 def _solved(matrices: Array, vectors: Array) -> Array:
+    if len(matrices) == 1:
+        return np.asarray(np.linalg.solve(matrices[0], vectors.T).T)
     return np.asarray(np.linalg.solve(matrices, vectors[..., None])[..., 0])

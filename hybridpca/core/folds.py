@@ -4,16 +4,28 @@ A fold's model comes from the whole covariance less the fold's own part, so no r
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from hybridpca.core.calibration import FEWEST_ROWS, Calibration, held_out
 from hybridpca.core.covariance import Covariance
+from hybridpca.core.distance import (
+    Flags,
+    Joint,
+    joint_of,
+    joint_places,
+    plain,
+    quick_whitener,
+    units,
+    weights_of,
+    with_floors,
+)
 from hybridpca.core.eigensolver import Operator, leading_eigenpairs
-from hybridpca.core.limits import correlation, quick_whitener
-from hybridpca.core.model import Model
+from hybridpca.core.joint import Gaussian
+from hybridpca.core.model import NO_LIMIT, Model
 from hybridpca.core.moments import Marginals
 from hybridpca.core.rows import Array
 from hybridpca.core.sample import Sample
@@ -44,15 +56,49 @@ def calibration_by_folds(
     if model.n_samples < FEWEST_ROWS or not any(samples):
         return Calibration(spec.false_alarm_rate)
     rows = spec.sampling(len(model.mean)).rows(*samples)
-    rows = (model.filled(rows) if model.present.size else rows) - model.mean
-    return Calibration(spec.false_alarm_rate, (held_out(model, _statistics(covariance, model, rows, weight)),))
+    if model.weighs_residual:
+        statistics = (_distances_with_gaps if model.centre.size else _whole_distances)(covariance, model, rows, weight)
+    else:
+        rows = model.filled(rows) if model.present.size else rows
+        statistics = _statistics(covariance, model, rows - model.mean, weight)
+    return Calibration(spec.false_alarm_rate, (held_out(model, statistics.reshape(len(statistics), -1)),))
+
+
+def _whole_distances(covariance: Covariance, model: Model, sampled: Array, weight: float) -> Array:
+    marginals, flags = covariance.marginals, Flags(*model.encoding.flags(len(model.mean), model.lags))
+    rows, whole = (sampled - model.mean) / units(marginals), with_floors(plain(covariance).covariance, marginals, flags)
+
+    def by_folds(most: int) -> Array:
+        folds = _folds(rows, marginals, most, weight)
+        return np.concatenate([_distance(f.held_out, f.growth * (whole - f.part.T @ f.part)) for f in folds])
+
+    return _judged(_distance(rows, whole), by_folds, _CHEAP_FOLDS, len(whole) / marginals.n_rows)
+
+
+@np.errstate(invalid="ignore")
+def _distances_with_gaps(covariance: Covariance, model: Model, sampled: Array, weight: float) -> Array:
+    """Each fold's weights are found anew, since a row's own values shape the guesses for its gaps."""
+    marginals, flags = covariance.marginals, Flags(*model.encoding.flags(len(model.mean), model.lags))
+    whole, rows, joint = plain(covariance).covariance, sampled[joint_places(sampled)], joint_of(sampled, marginals)
+    assert joint is not None
+    unlimited = replace(model, limits=model.limits._replace(distance=NO_LIMIT))
+
+    def held_out_distances(chosen: Array) -> Array:
+        fold = _fold(np.nan_to_num(own := joint.rows[chosen]), marginals.n_rows / weight)
+        others = Gaussian(own[0] - fold.held_out[0], fold.growth * (whole - fold.part.T @ fold.part))
+        found = weights_of(
+            others, marginals, flags, 0, Joint.of(np.delete(joint.rows, chosen, axis=0), marginals.complete)
+        )
+        return replace(unlimited, **found._asdict()).reduce(rows[chosen], statistics=True).distance
+
+    def by_folds(count: int) -> Array:
+        return np.concatenate(list(map(held_out_distances, np.array_split(np.arange(len(rows)), count))))
+
+    return _judged(unlimited.reduce(rows, statistics=True).distance, by_folds, _COSTLY_FOLDS, len(whole) / len(rows))
 
 
 def _statistics(covariance: Covariance, model: Model, rows: Array, weight: float) -> Array:
     marginals = covariance.marginals
-    if model.weighs_residual:
-        divisors, whole = correlation(covariance)
-        return _distances(rows / divisors, whole, marginals, weight)[:, None]
     # The solver needs a matrix of trace 1.
     unit = math.sqrt(model.total_variance) or 1
     operator = covariance.weighted(marginals.varies / model.scale / unit, 1).in_features()
@@ -63,22 +109,23 @@ def _statistics(covariance: Covariance, model: Model, rows: Array, weight: float
 def _folds(rows: Array, marginals: Marginals, most: int, weight: float) -> Iterator[_Fold]:
     """As many contiguous folds as it takes for each to be no more than one part in `most` of all the rows."""
     total = marginals.n_rows / weight
-    for fold in np.array_split(rows, min(len(rows), math.ceil(most * len(rows) / total))):
-        others, sums = total - len(fold), fold.sum(axis=0)
-        part = np.vstack([fold, sums / math.sqrt(others)]) / math.sqrt(total - 1)
-        yield _Fold(fold + sums / others, part, (total - 1) / (others - 1))
+    return (_fold(rows, total) for rows in np.array_split(rows, min(len(rows), math.ceil(most * len(rows) / total))))
 
 
-def _distances(rows: Array, whole: Array, marginals: Marginals, weight: float) -> Array:
-    def by_folds(most: int) -> Array:
-        folds = _folds(rows, marginals, most, weight)
-        return np.concatenate([_distance(f.held_out, f.growth * (whole - f.part.T @ f.part)) for f in folds])
+def _fold(rows: Array, total: float) -> _Fold:
+    others, sums = total - len(rows), rows.sum(axis=0)
+    part = np.vstack([rows, sums / math.sqrt(others)]) / math.sqrt(total - 1)
+    return _Fold(rows + sums / others, part, (total - 1) / (others - 1))
+
+
+def _judged(within: Array, by_folds: Callable[[int], Array], folds: int, overfit: float) -> Array:
+    """The held-out distances, from those `within` the model and those that so many folds give."""
 
     def optimism(without: Array) -> float:
         return max(float(np.median(without) / (np.median(within) or np.inf)), 1)
 
-    within, without = _distance(rows, whole), by_folds(_CHEAP_FOLDS)
-    if optimism(without) * (1 - len(whole) / marginals.n_rows) > _SLOW_PROCESS:
+    without = by_folds(folds)
+    if optimism(without) * (1 - overfit) > _SLOW_PROCESS:
         without = by_folds(2)
     return np.asarray(np.minimum(without, _MOST_OPTIMISM * optimism(without) * within))
 

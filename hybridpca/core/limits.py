@@ -1,4 +1,4 @@
-"""Control limits from a model's eigenvalues alone, and the weights of the distance."""
+"""Control limits from a model's eigenvalues alone."""
 
 import math
 from typing import NamedTuple
@@ -6,15 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri, fdtri, ndtri
 
-from hybridpca.core.covariance import Covariance
+from hybridpca.core.distance import units
 from hybridpca.core.model import ABSENT, NO_LIMIT, Limits
 from hybridpca.core.moments import Marginals
 from hybridpca.core.rows import Array
-
-# Added to each direction's variance, in standardised units. It is above what float32 products can resolve.
-_RIDGE = 1e-5
-# A constant feature counts as having this deviation, relative to its value.
-_CONSTANT_DEVIATION = 1e-3
 
 
 class Residual(NamedTuple):
@@ -60,38 +55,11 @@ def textbook_limits(variances: Array, n_rows: int, residual: Residual, others: A
     return Limits(t2, float(spe))
 
 
-def correlation(covariance: Covariance) -> tuple[Array, Array]:
-    """What the distance divides each feature by, and the covariance matrix in those units."""
-    divisors, varies = _units(covariance.marginals), covariance.marginals.varies
-    return divisors, covariance.weighted(varies / divisors, 1).in_features().multiply(np.eye(len(divisors)))
-
-
 def constants(marginals: Marginals, rate: float) -> Array:
     """The constant features, and how far each may move. SPE alone would miss that among many features.
 
     Each has about a 1 in `n_rows` chance of moving in a normal row, so if they are many, none is watched.
     """
-    places = np.flatnonzero(~marginals.varies)
+    places = np.flatnonzero(~marginals.varies & (2 * marginals.present >= marginals.n_rows))
     watched = 0 < len(places) <= max(1, rate * marginals.n_rows)
-    return np.array([places, _units(marginals)[places]]) if watched else ABSENT
-
-
-def _units(marginals: Marginals) -> Array:
-    deviation, varies = np.sqrt(marginals.variance), marginals.varies
-    usual = np.median(deviation[varies]) if varies.any() else 1.0
-    return np.where(varies, deviation, _CONSTANT_DEVIATION * np.where(marginals.mean, abs(marginals.mean), usual))
-
-
-def whitener(correlation: Array) -> Array:
-    """The symmetric matrix that gives every direction unit variance, and so leaves each feature most like itself."""
-    variances, directions = np.linalg.eigh(correlation)
-    # Covariances of different rows, as with gaps, can give negative variances. None so small can then be believed.
-    return np.asarray(directions / np.sqrt(np.maximum(variances, -min(variances[0], 0)) + _RIDGE) @ directions.T)
-
-
-def quick_whitener(correlation: Array) -> Array:
-    """It gives the same distances, but not by feature."""
-    try:
-        return np.asarray(np.linalg.inv(np.linalg.cholesky(correlation + _RIDGE * np.eye(len(correlation)))).T)
-    except np.linalg.LinAlgError:
-        return whitener(correlation)
+    return np.array([places, units(marginals)[places]]) if watched else ABSENT

@@ -14,7 +14,7 @@ from hybridpca.core.encoding import Encoding
 from hybridpca.core.features import Features
 from hybridpca.core.gaps import FEWEST_VALUES
 from hybridpca.core.lags import lagged, last_rows
-from hybridpca.core.rows import Array, Names, as_rows, dense, numbered_names, working_dtype
+from hybridpca.core.rows import Array, Names, as_rows, dense, is_sparse, numbered_names, working_dtype
 from hybridpca.core.scoring import Projector, Reduced, Scores
 from hybridpca.errors import InputError, SettingError
 
@@ -56,6 +56,7 @@ class Model:
         components: (components, features), orthonormal, in scaled units.
         explained_variance: (components,), largest first. Zero where there is only rounding noise.
         whitener: (features, features); a centred row times this has the squared norm `distance`. It may be empty.
+        centre: (features,) what the distance is measured from. It is empty if that is `mean`, as without gaps.
         constants: (2, some features), those that were constant and how far each may move. It may be empty.
         rotation: (components, components), which aligns the output with the previous model's. It may be empty.
         present: (features,) how many of its rows had each feature. It is empty if none had a gap.
@@ -81,6 +82,7 @@ class Model:
         "constants",
         "rotation",
         "present",
+        "centre",
     )
 
     mean: Array
@@ -98,6 +100,7 @@ class Model:
     constants: Array = field(default_factory=lambda: ABSENT)
     rotation: Array = field(default_factory=lambda: ABSENT)
     present: Array = field(default_factory=lambda: ABSENT)
+    centre: Array = field(default_factory=lambda: ABSENT)
     empty_rows: int = 0
     lags: int = 0
     drift: float | None = None
@@ -161,7 +164,14 @@ class Model:
     @property
     def missing_values(self) -> int:
         """In the rows that it was fitted on."""
-        return round(self.n_samples * self.present.size - float(self.present.sum()))
+        if not self.present.size:
+            return 0
+        lacking = np.stack([self.n_samples - self.present[: self.n_features], np.ones(self.n_features)])
+        return round(float(np.divide(*self.encoding.by_column(lacking)).sum()))
+
+    @property
+    def origin_of_distance(self) -> Array:
+        return self.centre if self.centre.size else self.mean
 
     @property
     def residual_variance(self) -> float:
@@ -258,7 +268,8 @@ class Model:
 
     @cached_property
     def _fits_float32(self) -> bool:
-        sizes = np.append(self.scale, [np.sqrt(self.total_variance) or 1, *(1 / self.whitener.diagonal())])
+        weights = self.whitener.diagonal()
+        sizes = np.append(self.scale, [np.sqrt(self.total_variance) or 1, *(1 / weights[weights != 0])])
         return bool(_FLOAT32_SAFE[0] < sizes.min() and sizes.max() < _FLOAT32_SAFE[1])
 
     @cached_property
@@ -309,12 +320,16 @@ class Model:
 
 
 def _is_one_row(X: Any) -> bool:
+    if is_sparse(X) or hasattr(X, "to_pydict"):
+        return len(X.shape) == 1
     if isinstance(X, Mapping):
         return not any(map(np.ndim, X.values()))
     return not (isinstance(X, list) and X and isinstance(X[0], Mapping)) and np.ndim(X) == 1
 
 
 def _as_table(row: Any) -> Any:
+    if is_sparse(row):
+        return row.reshape(1, -1)
     # A pandas Series carries its names in its index.
     return (
         row.to_frame().T if hasattr(row, "to_frame") else [row] if isinstance(row, Mapping) else np.asarray(row)[None]

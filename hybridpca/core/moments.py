@@ -34,6 +34,11 @@ class Marginals(NamedTuple):
         return _degrees(self.n_rows)
 
     @property
+    def complete(self) -> Array:
+        """Which features have no gaps."""
+        return self.present >= self.n_rows * (1 - 1e-12)
+
+    @property
     def varies(self) -> Array:
         """False for a feature that only rounding moves."""
         return np.asarray(np.sqrt(self.variance) > 2 * np.finfo(float).eps * np.abs(self.mean))

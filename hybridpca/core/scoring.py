@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hybridpca.core.filling import Filler
+from hybridpca.core.filling import Allowance, Filler
 from hybridpca.core.rows import Array, Incomplete, dense, require_complete, scratch_like, slabs
 from hybridpca.core.shares import in_shares
 from hybridpca.core.sparse import shifted, stays_sparse
@@ -69,7 +69,9 @@ class Projector:
         self._rank = np.count_nonzero(variances)
         self._sums = np.array([np.ones(self._rank), 1 / variances[: self._rank]])
         self._whitener = (scale[:, None] * model.whitener).astype(dtype) if model.weighs_residual else None
-        self._tail_whitened = _NONE if self._whitener is None else self._tail @ self._whitener
+        if self._whitener is not None:
+            self._tail_whitened = ((model.origin_of_distance - self._origin) @ model.whitener).astype(dtype)
+            self._allowance = Allowance(model)
 
     @cached_property
     def filler(self) -> Filler:
@@ -86,7 +88,9 @@ class Projector:
             try:
                 return Reduced(*self._finish(rows, 0, centred @ self._basis, norms), distance)
             except Incomplete:
-                return self.project(self.filler.filled(rows), statistics)
+                reduced = self.project(self.filler.filled(rows), statistics)
+                self._allow_for_gaps(rows, reduced.distance)
+                return reduced
         spe, t2 = np.empty((2, count if statistics else 0))
         distance = _NONE if self._whitener is None else np.empty_like(spe)
         reduced = Reduced(np.empty((count, self._count), self._dtype), spe, t2, distance)
@@ -120,6 +124,11 @@ class Projector:
                 for at in range(start, span.stop, size):
                     slab = slice(at, min(at + size, span.stop))
                     project(self.filler.filled(rows[slab]), slab)
+                    self._allow_for_gaps(rows[slab], distance[slab])
+
+    def _allow_for_gaps(self, rows: Any, distance: Array) -> None:
+        if len(distance):
+            self._allowance.add_for_gaps(dense(rows), distance)
 
     def _project_sparse(self, rows: Any, statistics: bool) -> Reduced:
         values, origin = shifted(rows, self._origin.__getitem__)
@@ -132,9 +141,9 @@ class Projector:
     def by_feature(self, rows: Any, limits: "Limits") -> tuple[Array, Array]:
         """The vectors whose squared norms are the rows' deciding statistics, and without a distance, their scores."""
         centred = self._centred(rows, None)
-        centred -= self._tail
         if self._whitener is not None:
-            return centred @ self._whitener, _NONE
+            return centred @ self._whitener - self._tail_whitened, _NONE
+        centred -= self._tail
         basis = self._basis[:, : self._rank]
         projected = centred @ basis
         centred -= projected @ basis.T
@@ -150,7 +159,7 @@ class Projector:
             return _NONE
         whitened = centred @ self._whitener
         whitened -= self._tail_whitened
-        return _squared_norms(whitened).astype(np.float64)
+        return np.add(_squared_norms(whitened), self._allowance.for_all, dtype=np.float64)
 
     def _centred(self, rows: Any, out: Array | None) -> Array:
         centred: Array = np.subtract(dense(rows), self._origin, out=out)

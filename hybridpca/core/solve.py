@@ -8,13 +8,16 @@ from hybridpca.core import continuity, dimensions
 from hybridpca.core.accuracy import estimated_accuracy
 from hybridpca.core.calibration import FEWEST_ROWS
 from hybridpca.core.covariance import Covariance, DenseCovariance, FactorCovariance, Problem
+from hybridpca.core.distance import Flags, Weights, joint_of, plain, weights_of
 from hybridpca.core.eigensolver import Eigenpairs, leading_eigenpairs, prefers_lapack
 from hybridpca.core.factor import Factor
-from hybridpca.core.limits import Residual, constants, correlation, hotelling_limit, textbook_limits, whitener
+from hybridpca.core.features import Features
+from hybridpca.core.limits import Residual, constants, hotelling_limit, textbook_limits
 from hybridpca.core.model import ABSENT, NO_LIMIT, Convergence, Limits, Model
 from hybridpca.core.moments import Marginals, Moments
 from hybridpca.core.rows import Array
-from hybridpca.core.spec import WEIGHED_WIDTH, PCASpec
+from hybridpca.core.sample import Sample
+from hybridpca.core.spec import PCASpec
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,8 @@ _FIRST_GUESS = 16
 _MEAN_ERRORS = 3
 # Up to this width, all the eigenvalues are found for the textbook limit.
 _MOST_SPECTRUM_WIDTH = 1024
+
+_UNNAMED = Features()
 
 
 def whole_covariance(summary: Moments | Factor) -> Covariance:
@@ -33,13 +38,20 @@ def whole_covariance(summary: Moments | Factor) -> Covariance:
 
 
 def solve_whole(summary: Moments | Factor, spec: PCASpec, previous: Model | None = None) -> Model:
-    return solve(whole_covariance(summary), spec, previous)
+    return solve(whole_covariance(summary), spec=spec, previous=previous)
 
 
-def solve(covariance: Covariance, spec: PCASpec, previous: Model | None = None, strays: Array | float = 0) -> Model:
+def solve(
+    covariance: Covariance,
+    *samples: Sample,
+    spec: PCASpec,
+    previous: Model | None = None,
+    strays: Array | float = 0,
+    features: Features = _UNNAMED,
+) -> Model:
     """The PCA model of `covariance`. `previous` gives the warm start, the signs and the count to hold.
 
-    `strays` is a scatter matrix that counts for the weights of the distance alone.
+    `strays` is a scatter matrix that counts for the weights of the distance alone. With gaps, these need the `samples`.
     """
     marginals = covariance.marginals
     width, epsilon, n_rows = len(marginals.mean), marginals.epsilon, max(round(marginals.n_rows), 1)
@@ -67,8 +79,11 @@ def solve(covariance: Covariance, spec: PCASpec, previous: Model | None = None, 
     rounding = 64 * epsilon * total * (epsilon if len(order) == width and variances.all() else 1)
     residual = Residual.beyond(variances, width, total, problem.sum_of_squares)
     components, spe_noise = continuity.signed(vectors.T[order], previous), rounding + 16 * storage_noise.sum()
-    limits = _theoretical_limits(problem, spec, n_rows, variances, residual)
-    weighs = spec.limits == "calibrated" and width <= WEIGHED_WIDTH and n_rows >= max(2 * width, FEWEST_ROWS)
+    limits = _theoretical_limits(problem, spec, n_rows - marginals.empty_rows, variances, residual)
+    weighs, gaps = spec.may_weigh(width) and n_rows >= max(2 * width, FEWEST_ROWS), not marginals.complete.all()
+    joint = joint_of(spec.sampling(width).rows(*samples), marginals) if weighs and gaps and any(samples) else None
+    weighs, flags = weighs and (not gaps or joint is not None), Flags(*features.encoding.flags(width, spec.lags))
+    whitener, centre = weights_of(plain(covariance), marginals, flags, strays, joint) if weighs else Weights()
     distance = hotelling_limit(width, n_rows, spec.false_alarm_rate) if weighs else NO_LIMIT
     return Model(
         mean=marginals.mean,
@@ -77,7 +92,9 @@ def solve(covariance: Covariance, spec: PCASpec, previous: Model | None = None, 
         explained_variance=variances,
         total_variance=total,
         n_samples=n_rows,
-        present=marginals.present if marginals.present.min() < marginals.n_rows * (1 - 1e-12) else ABSENT,
+        present=marginals.present if gaps else ABSENT,
+        feature_names=features.names,
+        encoding=features.encoding,
         empty_rows=marginals.empty_rows,
         whiten=bool(spec.whiten),
         lags=int(spec.lags),
@@ -85,7 +102,8 @@ def solve(covariance: Covariance, spec: PCASpec, previous: Model | None = None, 
         limit_rule=spec.limits,
         false_alarm_rate=float(spec.false_alarm_rate),
         spe_noise=float(spe_noise),
-        whitener=_whitener(covariance, strays) if weighs else ABSENT,
+        whitener=whitener,
+        centre=centre,
         constants=constants(marginals, spec.false_alarm_rate) if spec.limits == "calibrated" and not weighs else ABSENT,
         drift=None if previous is None else continuity.drift(components, variances, previous),
         rotation=continuity.alignment(components, previous) if spec.align and previous is not None else ABSENT,
@@ -97,18 +115,14 @@ def solve(covariance: Covariance, spec: PCASpec, previous: Model | None = None, 
 def _theoretical_limits(problem: Problem, spec: PCASpec, n_rows: int, variances: Array, residual: Residual) -> Limits:
     if spec.limits == "mean-error":
         return Limits(NO_LIMIT, float(_MEAN_ERRORS * residual.variance * (n_rows - 1) / n_rows))
+    if spec.limits == "calibrated" and n_rows < FEWEST_ROWS:
+        return Limits(NO_LIMIT, NO_LIMIT)
     if spec.limits == "calibrated":
         return textbook_limits(variances, n_rows, residual, None, spec.false_alarm_rate / 2)
     matrix, others = problem.matrix, None
     if matrix.width <= _MOST_SPECTRUM_WIDTH and matrix.gather is not None:
         others = np.maximum(np.linalg.eigvalsh(matrix.gather())[::-1][np.count_nonzero(variances) :], 0)
     return textbook_limits(variances, n_rows, residual, others, spec.false_alarm_rate)
-
-
-def _whitener(covariance: Covariance, strays: Array | float) -> Array:
-    divisors, matrix = correlation(covariance)
-    matrix += strays / np.outer(divisors, divisors) / covariance.marginals.degrees
-    return np.asarray(whitener(matrix) / divisors[:, None])
 
 
 def _scaling(marginals: Marginals, standardize: bool) -> tuple[Array, Array]:

@@ -105,6 +105,10 @@ class PCASpec:
         size = min(size, max(_MOST_SAMPLED_VALUES // width, 2 * _RUN_ROWS))
         return Sampling(size if self.limits == "calibrated" else 0, _RUN_ROWS)
 
+    def may_weigh(self, width: int) -> bool:
+        """Whether alarms go by the distance, once there are enough rows."""
+        return self.limits == "calibrated" and width <= WEIGHED_WIDTH
+
     def pane_bytes(self, features: int) -> int:
         """About, with its sample."""
         width = self.lagged_width(features)

@@ -17,7 +17,9 @@ from hybridpca.sources.times import Locate, as_times, is_text, time_text
 def block_of(raw: Raw, selection: Selection) -> Block:
     numbers, flaws = (raw.numbers, Flaws()) if raw.numbers is not None else _numbers(raw, selection)
     rows = features_of(numbers, raw.table.column, selection, raw.locate)
-    gaps = gaps_in(rows[:, : len(selection.features)])
+    # A category has a gap in each of its flags.
+    firsts = len(selection.features) + np.cumsum([0, *(one.width for one in selection.encoding.categories)])[:-1]
+    gaps = gaps_in(np.hstack([rows[:, : len(selection.features)], rows[:, firsts]]) if len(firsts) else rows)
     return Block(rows, _labels(raw, selection), Flaws(notes=raw.notes).plus(flaws).plus(gaps))
 
 

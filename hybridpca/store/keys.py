@@ -2,8 +2,9 @@
 
 import hashlib
 import re
-import unicodedata
 from urllib.parse import quote, unquote
+
+from hybridpca.core.encoding import label_of, text_of
 
 KEYS = "keys"
 
@@ -11,11 +12,8 @@ _LONGEST_NAME = 120
 
 
 def key_text(value: object) -> str:
-    """The same for a key however a file or a library has typed it. Rows without one share the empty key."""
-    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-    if value is None or (isinstance(value, float) and text == "nan"):
-        return ""
-    return re.sub(r"^(-?\d+)\.0*$", r"\1", unicodedata.normalize("NFC", text).strip())
+    """Rows without a key share the empty one. Text such as NA is a key like any other."""
+    return text_of(value) if isinstance(value, str | bytes) else label_of(value)
 
 
 def key_folder(key: str) -> str:

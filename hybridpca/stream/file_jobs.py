@@ -86,7 +86,7 @@ class FileJob:
         while site.budget and model.accuracy < spec.accuracy:
             site.budget = next_budget(spec, site.budget, model.accuracy)
             model = self._fit_once(site, f"Refining to {site.budget:,} rows")
-        self._record(publish(source.columns.features.given_to(model)))
+        self._record(publish(model))
 
     def hash(self, plan: HashingPlan, store: Store, sink: Sink | None) -> None:
         """Store the model, which needs only the columns, and write the rows through it."""
@@ -109,7 +109,9 @@ class FileJob:
                 "Give more rows, or ask for fewer components."
             )
         (summary,), samples = site.gather([tally]), tally.sample
-        model = site.solve(summary, None, samples)
+        model = site.solve(summary, self._source.columns.features, None, samples)
+        if tally.count - model.empty_rows < fewest:
+            raise TooFewRowsError(f"{model.empty_rows:,} of the {tally.count:,} rows have no value. Check --missing.")
         return site.folds(summary, model, samples).applied_to(model) if model.limit_rule == "calibrated" else model
 
     def score(self, model: Model, sink: Sink, smooth: int) -> None:

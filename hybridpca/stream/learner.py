@@ -119,7 +119,7 @@ class Learner:
         for start, pane in state["panes"]:
             self.panes.at(start).restore(pane)
         self.panes.next_end, self.refresh.rows_left = state["next_end"], state["rows_to_refresh"]
-        set_fields(self._site, state["site"], *Site.SAVED)
+        set_fields(self._site, {"expects_gaps": False} | state["site"], *Site.SAVED)
         models = state["models"]
         self.thin_windows, self._previous = models["thin_windows"], models["previous"]
         self._limits.calibration = replace(self._limits.calibration, parts=models["calibration"])
@@ -168,6 +168,7 @@ class Learner:
         # Exact and apart, so that it takes no turn from a sketch's seeds.
         site = Site(self._workers, [[0]], rows.shape[1], replace(self._plan.spec, solver="exact"), 0, len(rows))
         site.expects_gaps = has_gaps(rows)
+        self._site.expects_gaps |= site.expects_gaps
         tally = Tally(site)
         tally.add(0, self._workers.put(rows, 0), slice(None), len(rows))
         return self.lane.submit(self._solve, site.gather([tally])[0], tally.sample)
@@ -242,5 +243,5 @@ class Learner:
         return Placed(home, [self._workers.submit(blend, old, new, decay, worker=at) for old, new, at in tiles])
 
     def _solve(self, summary: Placed, samples: list[SamplePart], strays: Array | float = 0) -> Model:
-        self._previous = self._features.given_to(self._site.solve(summary, self._previous, samples, strays))
+        self._previous = self._site.solve(summary, self._features, self._previous, samples, strays)
         return self._previous

@@ -9,14 +9,14 @@ from glob import glob
 import numpy as np
 import pandas as pd
 import pytest
-from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
+from confluent_kafka import ConsumerGroupTopicPartitions, Producer, TopicPartition
 from confluent_kafka.admin import NewPartitions
 
 from hybridpca import HybridPCAError, load_model
 from hybridpca.sources import kafka_feed, kafka_reader, kafka_topic
 from tests.jobs import Job
 from tests.servers import eventually, free_port
-from tests.support import assert_is_pca_of, command, models_in
+from tests.support import assert_is_pca_of, command, correlated, models_in
 from tests.topics import EPOCH_MS, Rows, frame_of
 
 WINDOW = ["--window", "30s", "--slide", "10s", "--components", 2]
@@ -156,6 +156,25 @@ def test_dead_letters_empty_messages_and_a_row_from_2099(kafka):
     refused = frame_of(kafka.read(letters))
     assert refused.kafka_offset.tolist() == [0, 404] and "lacks the field 'time'" in refused.reason[1]
     assert list(map(base64.b64decode, refused.value_base64)) == [values[0], values[404]]
+
+
+@pytest.mark.parametrize("column", ["machine", "kafka_key"])
+def test_a_model_for_each_key_resumes(kafka, column):
+    X, topic, out = correlated(1200, 3) + 50 * (np.arange(1200)[:, None] % 3), kafka.topic(2), kafka.topic()
+    producer = Producer(kafka.config())
+    for half in np.split(np.arange(1200), 2):
+        for row in half.tolist():
+            fields = dict(zip("abc", X[row], strict=True)) | ({"machine": row % 3} if column == "machine" else {})
+            producer.produce(topic, json.dumps(fields), str(row % 3), partition=row % 3 % 2)
+        producer.flush()
+        catch_up(kafka.url(topic), "--window", "160rows", "--model-per", column, "--out", kafka.url(out))
+    assert (
+        len(frame_of(kafka.read(out)).drop_duplicates(["kafka_partition", "kafka_offset"]))
+        == len(kafka.read(out))
+        == 1200
+    )
+    for key in range(3):
+        assert_is_pca_of(load_model("store", key=key), X[key::3][160:320], standardize=True)
 
 
 def test_a_gap_of_a_year_takes_no_time(kafka):

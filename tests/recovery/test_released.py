@@ -30,9 +30,16 @@ OPTIONS = [
     3,
 ]
 JOBS = {"files": ["--decay", 0.5, "--events", "events.csv"], "folder": ["--follow", "--until-caught-up"]}
+JOBS["keys"] = [*JOBS["folder"], "--model-per", "machine"]
+SETS = [
+    (path, kind)
+    for path in sorted(RELEASED.glob("*.zip"))
+    for kind in JOBS
+    if (path.stem, kind) != ("format-1", "keys")
+]
 
 
-def put_rows(*starts):
+def put_rows(kind, *starts):
     """In memory, where a file has the same name and stamp on every machine."""
     memory = fsspec.filesystem("memory")
     for name in memory.find("/released"):
@@ -41,6 +48,8 @@ def put_rows(*starts):
         rows = np.arange(start, start + 450)
         X = np.sin(np.outer(rows**1.5, [1, 2, 3])) + 9 * np.outer(rows >= 430, [1, 0, 0])
         frame = pd.DataFrame(X, columns=list("abc")).assign(time=seconds(rows))
+        if kind == "keys":
+            frame = frame.assign(machine=rows % 2, b=frame.b.where(rows % 40 > 1), mode=np.where(rows % 3, "on", "off"))
         memory.pipe_file(f"/released/{start}.csv", frame.to_csv(index=False, float_format="%+.4e").encode())
 
 
@@ -48,15 +57,15 @@ def monitor(kind, store):
     return command("monitor", "memory://released", *OPTIONS, *JOBS[kind], "--store", store, "--out", f"{store}.parquet")
 
 
-@pytest.mark.parametrize("archive", sorted(RELEASED.glob("*.zip")), ids=lambda path: path.stem)
-@pytest.mark.parametrize("kind", JOBS)
+@pytest.mark.parametrize(("archive", "kind"), SETS, ids=lambda value: getattr(value, "stem", value))
 def test_a_released_checkpoint_resumes(archive, kind, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.unpack_archive(archive)
-    put_rows(0, 450)
+    put_rows(kind, 0, 450)
     assert "Going on from the checkpoint, after 450 rows" in monitor(kind, kind)
     monitor(kind, "unbroken")
-    assert_same_models(models_in(kind), models_in("unbroken"), limits=kind == "files")
+    own = "/keys/1" * (kind == "keys")
+    assert_same_models(models_in(kind + own), models_in("unbroken" + own), limits=kind == "files")
     resumed, unbroken = (pd.read_parquet(f"{name}.parquet") for name in (kind, "unbroken"))
     pd.testing.assert_frame_equal(resumed[["time", "alarm"]], unbroken[["time", "alarm"]])
     assert resumed.alarm[435:460].all()
@@ -64,9 +73,10 @@ def test_a_released_checkpoint_resumes(archive, kind, tmp_path, monkeypatch):
 
 def write_set():
     with tempfile.TemporaryDirectory() as folder, chdir(folder), pytest.MonkeyPatch.context() as patch:
-        put_rows(0)
-        monitor("folder", "folder")
-        put_rows(0, 450)
+        for kind in ("folder", "keys"):
+            put_rows(kind, 0)
+            monitor(kind, kind)
+        put_rows("files", 0, 450)
         save = Keeper.save
 
         def save_and_stop(keeper, state):

@@ -58,6 +58,7 @@ def test_numpy_alone_reads_a_snapshot(place):
     pointer = json.loads(place.fs.cat_file(f"{place.root}/latest.json"))
     stored = np.load(io.BytesIO(place.fs.cat_file(f"{place.root}/{pointer['path']}")), allow_pickle=False)
     assert sorted(stored) == [
+        "centre",
         "components",
         "constants",
         "explained_variance",
