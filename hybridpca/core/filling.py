@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybridpca.core.rows import Array, dense, slabs, working_dtype
+from hybridpca.core.rows import Array, dense, slabs
 
 if TYPE_CHECKING:
     from hybridpca.core.model import Model
@@ -43,11 +43,8 @@ class Allowance:
         each = min(1, _MOST_OF_LIMIT * model.limits.distance / len(numbers))
         self._each, self.for_all = each * (numbers & weighed), each * np.count_nonzero(numbers & ~weighed)
 
-    def add_for_gaps(self, rows: Array, distance: Array) -> None:
-        missing = ~np.isfinite(rows)
-        # All that an empty row has is the rounding of its guesses.
-        distance[missing.all(axis=1)] = self.for_all
-        distance += missing @ self._each
+    def for_gaps(self, rows: Array) -> Array:
+        return np.asarray(~np.isfinite(rows) @ self._each)
 
 
 class Filler:
@@ -74,8 +71,8 @@ class Filler:
         self._basis = model.components[: len(variances)].T * np.sqrt(np.maximum(1 - rest / variances, 0))
 
     def filled(self, rows: Any) -> Array:
-        """A copy."""
-        values = np.array(dense(rows), working_dtype(rows.dtype), order="C")
+        """A float64 copy, since rounding the guesses could move a row far along a direction of little variance."""
+        values = np.array(dense(rows), np.float64, order="C")
         missing = ~np.isfinite(values)
         for chosen, places in alike_in_gaps(missing, self._basis.shape[1]):
             centred = np.where(missing[chosen], 0, (values[chosen] - self._mean) / self._scale)

@@ -128,7 +128,7 @@ class Projector:
 
     def _allow_for_gaps(self, rows: Any, distance: Array) -> None:
         if len(distance):
-            self._allowance.add_for_gaps(dense(rows), distance)
+            distance += self._allowance.for_gaps(dense(rows))
 
     def _project_sparse(self, rows: Any, statistics: bool) -> Reduced:
         values, origin = shifted(rows, self._origin.__getitem__)
@@ -162,7 +162,7 @@ class Projector:
         return np.add(_squared_norms(whitened), self._allowance.for_all, dtype=np.float64)
 
     def _centred(self, rows: Any, out: Array | None) -> Array:
-        centred: Array = np.subtract(dense(rows), self._origin, out=out)
+        centred: Array = np.subtract(dense(rows), self._origin, out=out).astype(self._dtype, copy=False)
         if self._weights is not None:
             centred *= self._weights
         return centred
