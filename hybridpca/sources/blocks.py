@@ -87,7 +87,7 @@ def _numbers(raw: Raw, selection: Selection) -> tuple[Array, Flaws]:
                 )
             columns.append(decoded(column).cast(kind, safe=False))
         table = pa.table(columns, selection.features)
-    return table.combine_chunks().to_batches()[0].to_tensor(null_to_nan=True, row_major=False).to_numpy(), flaws
+    return table.to_tensor(null_to_nan=True, row_major=False).to_numpy(), flaws
 
 
 def _from_text(name: str, text: pa.ChunkedArray, raw: Raw, encoding: Encoding) -> tuple[pa.ChunkedArray, Flaws]:

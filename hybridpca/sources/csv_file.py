@@ -21,6 +21,7 @@ from hybridpca.sources.text_file import Stretch, TextFile
 from hybridpca.sources.times import Locate
 
 _FOOTER_BYTES, _FOOTER_LINES = 1 << 16, 200
+_CACHED_BYTES_A_COLUMN = 20_000
 
 
 class CsvFile:
@@ -63,7 +64,7 @@ def _parse(text: TextFile, dialect: Dialect, selection: Selection, stretch: Stre
         notes.append(f"Passed over a footer in {label}, which begins {footer[:40].decode(errors='replace')!r}.")
     table = None
     with suppress(pa.ArrowInvalid):
-        table = _table(data, dialect, selection, pa.float64())
+        table = _table(data, dialect, selection, pa.float64(), _CACHED_BYTES_A_COLUMN * len(dialect.names))
     hides_rows = b'"' in data and (table is None or len(table) < data.count(dialect.newline))
     if hides_rows and (line := _open_quote(data, dialect)):
         raise InputError(
@@ -76,7 +77,8 @@ def _parse(text: TextFile, dialect: Dialect, selection: Selection, stretch: Stre
     return Raw(table, locate, dialect.decimal, tuple(notes))
 
 
-def _table(data: bytes, dialect: Dialect, selection: Selection, numbers: pa.DataType) -> pa.Table:
+def _table(data: bytes, dialect: Dialect, selection: Selection, numbers: pa.DataType, step: int = 0) -> pa.Table:
+    """It is faster by a `step` of some bytes at a time, but then fails on a longer line."""
     types = dict.fromkeys(selection.texts, pa.string()) | dict.fromkeys(selection.features, numbers)
     if dialect.separator == WHITESPACE:
         data = squeezed(data)
@@ -87,7 +89,7 @@ def _table(data: bytes, dialect: Dialect, selection: Selection, numbers: pa.Data
         return pa.schema(types).empty_table()
     return pyarrow.csv.read_csv(
         pa.BufferReader(data),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=dialect.names),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=min(step or len(data), len(data)) + 1, column_names=dialect.names),
         pyarrow.csv.ParseOptions(delimiter=dialect.separator, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(
             column_types=types,
