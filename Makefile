@@ -47,4 +47,4 @@ $(BIN)/python:
 	touch $@ .venv/installed
 
 clean:
-	rm -rf .venv .servers .kafka hybridpca-demo
+	rm -rf .venv .servers .kafka .debian hybridpca-demo

@@ -9,10 +9,13 @@ dependencies:
   - dask-core>=2026.8,<2028
   - distributed>=2026.8,<2028
   - fsspec>=2026.9,<2028
+  - jinja2>=3.1,<4
+  - matplotlib-base>=3.10,<4
   - numba>=0.61,<1
   - numpy>=2.2,<3
   - orjson>=3.10,<4
   - pandas>=2.2,<4
+  - prometheus_client>=0.21,<1
   - psutil>=7,<8
   - pyarrow>=25,<30
   - pydantic>=2.10,<3
@@ -29,6 +32,6 @@ dependencies:
   - minio-server
   - openjdk>=17
   - pip
-  # pip adds the test tools, and streamz and python-calamine, whose conda-forge builds are too old.
+  # pip adds the test tools and Grafana's libraries, and streamz and python-calamine, whose conda-forge builds are too old.
   - pip:
       - --editable .[test]

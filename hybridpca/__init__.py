@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from hybridpca.core.scoring import Scores
     from hybridpca.errors import HybridPCAError
     from hybridpca.estimator import HybridPCA
+    from hybridpca.observe.metrics import Metrics
     from hybridpca.store.snapshots import load_model, save_model
     from hybridpca.stream.incidents import Incident, NewNormal
     from hybridpca.stream.nodes import Batch, ScoredBatch
@@ -21,6 +22,7 @@ _HOMES = {
     "HybridPCAError": "errors",
     "Incident": "stream.incidents",
     "NewNormal": "stream.incidents",
+    "Metrics": "observe.metrics",
     "Model": "core.model",
     "ScoredBatch": "stream.nodes",
     "Scores": "core.scoring",
@@ -35,6 +37,7 @@ __all__ = [
     "HybridPCA",
     "HybridPCAError",
     "Incident",
+    "Metrics",
     "Model",
     "NewNormal",
     "ScoredBatch",

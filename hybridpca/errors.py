@@ -60,6 +60,10 @@ class BrokerOutageError(BrokerError):
     passing = True
 
 
+class GrafanaError(HybridPCAError):
+    """Grafana cannot be reached, or refuses a request."""
+
+
 def require_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise SettingError(f"{name} is {value!r}, but must be a whole number of at least {least}.")

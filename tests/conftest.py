@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,25 @@ def shared():
     if not folder or not Path(folder, "data").is_dir():
         unavailable("HYBRIDPCA_SHARED does not name the folder with the public data sets")
     return Path(folder, "data")
+
+
+def program(name):
+    return shutil.which(name) or unavailable(f"{name} is not on PATH; Debian has a package of that name")
+
+
+@pytest.fixture
+def prometheus_program():
+    return program("prometheus")
+
+
+@pytest.fixture
+def promtool():
+    return program("promtool")
+
+
+@pytest.fixture
+def chromium():
+    return program("chromium")
 
 
 def started(kind, folder):

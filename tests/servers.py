@@ -1,5 +1,6 @@
 """Real servers on loopback, which can be killed and started again. The tests and the benchmarks share them."""
 
+import json
 import os
 import shutil
 import socket
@@ -12,6 +13,7 @@ import uuid
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import urlencode
 
 ROOT = Path(__file__).parent.parent
 KAFKA_JARS = ROOT / ".kafka"
@@ -74,6 +76,25 @@ class Server:
     def _up(self):
         assert self.process.poll() is None, self.log.read_text()[-3000:]
         return self.ready()
+
+
+class Prometheus(Server):
+    """Scrapes one port, as the job `pumps`."""
+
+    def __init__(self, program, folder, port):
+        self.address = f"127.0.0.1:{free_port()}"
+        scrape = {"job_name": "pumps", "scrape_interval": "1s", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
+        (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
+        files = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/series"]
+        super().__init__([program, *files, f"--web.listen-address={self.address}"], folder / "prometheus.log")
+
+    def ready(self):
+        with suppress(OSError), urllib.request.urlopen(f"http://{self.address}/-/ready", timeout=1):
+            return True
+
+    def query(self, query):
+        with urllib.request.urlopen(f"http://{self.address}/api/v1/query?{urlencode({'query': query})}") as reply:
+            return [float(series["value"][1]) for series in json.load(reply)["data"]["result"]]
 
 
 class Minio(Server):

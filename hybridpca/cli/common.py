@@ -1,11 +1,14 @@
 """From settings to the parts that the commands on files and on endless sources both need."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from hybridpca.cli.display import counted, notices
 from hybridpca.cli.settings import FitSettings, MonitorSettings, RunSettings, Settings, flag, missing
 from hybridpca.cluster.workers import ClusterSpec
+from hybridpca.core.meter import NO_METER, Meter
 from hybridpca.core.model import Model
 from hybridpca.core.rows import listed
 from hybridpca.core.spec import PCASpec
@@ -17,7 +20,7 @@ from hybridpca.sources.files import FileSource
 from hybridpca.sources.kafka_topic import is_kafka
 from hybridpca.store.folder import shown
 from hybridpca.store.snapshots import Store
-from hybridpca.stream.plan import HashingPlan, Plan, WatchOptions, for_each_key, make_plan
+from hybridpca.stream.plan import HashingPlan, Plan, WatchOptions, for_each_key, make_plan, meter_store
 from hybridpca.stream.recovery import Recovery, RecoveryOptions
 from hybridpca.windows.window import Window
 
@@ -62,8 +65,20 @@ def cluster_for_files(settings: Settings, source: FileSource, plan: Plan | Hashi
     return ClusterSpec(workers=0) if asked == ClusterSpec() and small and source.width <= _MOST_LOCAL_WIDTH else asked
 
 
-def writable_store(settings: FitSettings) -> Store:
-    store = Store(settings.store, settings.storage_options, settings.keep)
+@contextmanager
+def metered(settings: Settings) -> Iterator[Meter]:
+    if settings.metrics_port is None:
+        yield NO_METER
+        return
+    from hybridpca.observe.metrics import Metrics
+
+    with Metrics(settings.metrics_port, settings.metrics_host) as metrics:
+        notices.print(f"Metrics are at http://{settings.metrics_host}:{metrics.port}/metrics.")
+        yield metrics
+
+
+def writable_store(settings: FitSettings, meter: Meter, plan: Plan | HashingPlan | None = None) -> Store:
+    store = meter_store(Store(settings.store, settings.storage_options, settings.keep), meter, plan)
     store.check_writable()
     return store
 

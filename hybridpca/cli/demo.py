@@ -3,13 +3,17 @@
 import time
 
 import numpy as np
+import pyarrow as pa
 import streamz
 
 from hybridpca.cli.display import counted, results
+from hybridpca.cli.reporting import write_report
 from hybridpca.core.model import Model
+from hybridpca.sinks.files import FileSink
 from hybridpca.store.folder import shown
 from hybridpca.store.snapshots import load_model
 from hybridpca.stream.nodes import Batch, ScoredBatch
+from hybridpca.stream.output_rows import OutputRows
 from hybridpca.windows.window import Window
 
 _SENSORS, _CAUSES, _PARTITIONS = 200, 8, 2
@@ -26,7 +30,9 @@ def run_demo(store: str) -> None:
     began = time.monotonic()
     scored: list[ScoredBatch] = []
     source = streamz.Stream()
-    with source.rescale(_PARTITIONS).windowed_pca(_CAUSES, Window("2min", "1min"), standardize=True) as node:
+    with source.rescale(_PARTITIONS).windowed_pca(
+        _CAUSES, Window("2min", "1min"), standardize=True, monitor=True
+    ) as node:
         node.sink_to_snapshots(store)
         node.sink(_show)
         node.scores.sink(scored.append)
@@ -51,7 +57,15 @@ def run_demo(store: str) -> None:
         f"Alarms: {alarms[faulty].mean():.1%} of the faulty rows, {alarms[~faulty].mean():.1%} of the others."
     )
     results.print(f"A consumer loads {load_model(store)!r}.")
-    results.print(f"\nNext: hybridpca inspect {shown(store)}")
+    results.print(f"Next: hybridpca inspect {shown(store)}\n")
+    _report(scored, store)
+
+
+def _report(scored: list[ScoredBatch], store: str) -> None:
+    scores, output = f"{store.rstrip('/')}/scores.parquet", OutputRows(_CAUSES, alarms=True)
+    with FileSink(scores) as sink:
+        sink.write(pa.concat_tables(output.table(pa.table({"time": batch.times}), batch) for batch in scored))
+    write_report(store, scores, f"{store.rstrip('/')}/report.html", None, None, None)
 
 
 def _show(model: Model) -> None:

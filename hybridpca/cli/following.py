@@ -10,6 +10,7 @@ from hybridpca.cli.common import MOST_NOTICES
 from hybridpca.cli.display import counted, model_line, notices
 from hybridpca.cli.events import new_normal_line
 from hybridpca.cli.settings import RunSettings
+from hybridpca.core.meter import Meter
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Names
 from hybridpca.errors import SettingError
@@ -26,11 +27,11 @@ from hybridpca.stream.plan import use_of_times
 from hybridpca.stream.recovery import stopped_by_signals
 
 
-def follow(settings: RunSettings) -> None:
+def follow(settings: RunSettings, meter: Meter) -> None:
     if len(settings.inputs) > 1:
         raise SettingError(f"There are {len(settings.inputs)} inputs, but a job follows one topic or folder. Give one.")
     plan, found = common.plan_of(settings), common.destinations(settings)
-    store = common.writable_store(settings)
+    store = common.writable_store(settings, meter, plan)
     letters = found.get("dead_letters") or default_dead_letters(store)
     to = Destinations(found.get("out"), found.get("alarms"), found.get("events"), letters)
     options = LogOptions(**settings.model_dump(include=set(LogOptions._fields)))
@@ -39,7 +40,7 @@ def follow(settings: RunSettings) -> None:
     with stopped_by_signals(threading.Event()) as stop:
         recovery = common.recovery_of(settings, store, stop)
         notices.print(f"Following {log.label}.{' Ctrl-C stops with a checkpoint.' * (not settings.until_caught_up)}")
-        FollowedJob(log, plan, recovery, screen, cluster, settings.routing, to, settings.until_caught_up).run()
+        FollowedJob(log, plan, recovery, screen, cluster, settings.routing, to, settings.until_caught_up, meter).run()
     screen.summarise(shown(letters.url))
 
 

@@ -3,19 +3,18 @@
 import json
 
 import click
-import numpy as np
 from rich.table import Table
 from rich.text import Text
 
 from hybridpca.cli.display import counted, model_line, results
 from hybridpca.core.model import NO_LIMIT
 from hybridpca.core.rows import listed, numbered_names
+from hybridpca.core.summary import COMPONENT_COLUMNS, component_rows
 from hybridpca.store.folder import StorageOptions, shown
 from hybridpca.store.format import describe
 from hybridpca.store.snapshots import Store
 
 _SHOWN_COMPONENTS = 20
-_SHOWN_LOADINGS = 3
 _SHOWN_KEYS = 20
 
 
@@ -35,10 +34,18 @@ def show_store(url: str, key: str | None, version: int | None, as_json: bool, st
             "explained_variance_ratio": ratios.tolist(),
         }
         sizes = {"n_features": model.n_features, "n_components": model.n_components, "n_outputs": model.n_outputs}
-        sizes["missing_values"] = model.missing_values
+        sizes["missing_values"], more = model.missing_values, {"kept_condition": model.kept_condition}
         click.echo(
             json.dumps(
-                {**facts, "feature_names": names, "columns": model.columns, **sizes, **figures, "versions": versions},
+                {
+                    **facts,
+                    "feature_names": names,
+                    "columns": model.columns,
+                    **sizes,
+                    **figures,
+                    **more,
+                    "versions": versions,
+                },
                 indent=2,
             )
         )
@@ -65,14 +72,13 @@ def show_store(url: str, key: str | None, version: int | None, as_json: bool, st
         results.print(f"Drift from the model before: {model.drift:.1f} degrees.")
     method, iterations, residual = model.convergence
     results.print(f"Solver: {method}, {counted(iterations, 'iteration')}, residual {residual:.1e}.")
-    lagged_names = [name + f"[-{lag}]" * bool(lag) for lag in range(model.lags + 1) for name in names]
-    table = Table("Component", "Variance", "Share", "Running share", "Largest loadings", box=None)
-    for index, loadings in enumerate(model.components[:_SHOWN_COMPONENTS]):
-        largest = ", ".join(
-            f"{lagged_names[at]} {loadings[at]:+.2f}" for at in np.argsort(-abs(loadings))[:_SHOWN_LOADINGS]
+    if model.condition and model.kept_condition:
+        results.print(
+            f"Condition number: {model.condition:.3g} at rank {model.rank}, and {model.kept_condition:.3g} kept."
         )
-        shares = f"{ratios[index]:.1%}", f"{ratios[: index + 1].sum():.1%}"
-        table.add_row(f"pc{index + 1}", f"{model.explained_variance[index]:.4g}", *shares, Text(largest))
+    table = Table(*COMPONENT_COLUMNS, box=None)
+    for cells in component_rows(model, _SHOWN_COMPONENTS):
+        table.add_row(*map(Text, cells))
     results.print(table, soft_wrap=False)
     if model.n_components > _SHOWN_COMPONENTS:
         results.print(f"--json lists all {model.n_components} components.")

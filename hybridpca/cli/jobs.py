@@ -15,6 +15,7 @@ from hybridpca.cli import common
 from hybridpca.cli.display import counted, model_line, notices, progress_bars, results
 from hybridpca.cli.events import EventLog
 from hybridpca.cli.settings import AlarmSettings, FitSettings, RunSettings, ScoreSettings, Settings, flag
+from hybridpca.core.meter import Meter
 from hybridpca.core.rows import listed
 from hybridpca.errors import SettingError
 from hybridpca.sinks.outlets import AlarmOutlet, Sink
@@ -35,13 +36,13 @@ from hybridpca.stream.recovery import Attempts, Keeper, stopped_by_signals
 from hybridpca.stream.versions import Versions
 
 
-def fit(settings: FitSettings) -> None:
+def fit(settings: FitSettings, meter: Meter) -> None:
     spec = common.spec_of(settings, steady=False)
     if spec.method == "hashing" and settings.model_per:
         raise SettingError(HASHING_HAS_NO_KEYS)
-    command = _Command(settings, common.choices_of(settings, None, "unused"))
+    command = _Command(settings, meter, common.choices_of(settings, None, "unused"))
     spec.most_components(spec.lagged_width(command.source.width))
-    store = common.writable_store(settings)
+    store = common.writable_store(settings, meter)
     if spec.method == "hashing":
         command.carry_out(lambda job, _: job.hash(HashingPlan(spec), store, None))
     elif settings.model_per:
@@ -51,12 +52,12 @@ def fit(settings: FitSettings) -> None:
         command.carry_out(lambda job, _: job.fit(spec, store.publish))
 
 
-def run(settings: RunSettings) -> None:
+def run(settings: RunSettings, meter: Meter) -> None:
     plan = common.plan_of(settings)
-    command = _Command(settings, common.choices_of(settings, plan.init, use_of_times(plan)), plan)
+    command = _Command(settings, meter, common.choices_of(settings, plan.init, use_of_times(plan)), plan)
     width = plan.output_width(command.source.width)
     if isinstance(plan, HashingPlan):
-        store = common.writable_store(settings)
+        store = common.writable_store(settings, meter)
         command.carry_out(lambda job, outputs: job.hash(plan, store, outputs.rows))
     else:
         _run_windows(settings, plan, command)
@@ -66,7 +67,7 @@ def run(settings: RunSettings) -> None:
         results.print(f"Wrote {shown(settings.out)}, with pc1 to pc{width}.")
 
 
-def score(settings: ScoreSettings) -> None:
+def score(settings: ScoreSettings, meter: Meter) -> None:
     require_smoothing(settings.smooth)
     store, version, at = Store(settings.store, settings.storage_options), settings.version, settings.at
     if settings.model_per is None:
@@ -83,7 +84,7 @@ def score(settings: ScoreSettings) -> None:
         else:
             job.score(model, sink, settings.smooth)
 
-    _Command(settings, common.choices_of(settings, model, "used")).carry_out(work)
+    _Command(settings, meter, common.choices_of(settings, model, "used")).carry_out(work)
     results.print(f"Wrote {shown(settings.out)}.")
 
 
@@ -110,7 +111,10 @@ def _run_windows(settings: RunSettings, plan: Plan, command: "_Command") -> None
         return False
 
     with stopped_by_signals(threading.Event()) as stop, command.summarised():
-        recovery, source = common.recovery_of(settings, common.writable_store(settings), stop), command.source
+        recovery, source = (
+            common.recovery_of(settings, common.writable_store(settings, command.meter, plan), stop),
+            command.source,
+        )
         files = tuple((file.url if file.private else shown(file.path), file.version) for file in source.files)
         own = {
             "input": "files",
@@ -119,6 +123,8 @@ def _run_windows(settings: RunSettings, plan: Plan, command: "_Command") -> None
             "out": settings.out is not None,
         }
         recovery.claim(plan, command.choices.settings | own | {"init": shown(settings.init or "")}, dict)
+        if not plan.keyed:
+            recovery.expect_checkpoints()
         while not recovery.run(lambda: recovery.resume(attempt)):
             if stop.is_set():
                 notices.print("The same command goes on from where this one has stopped.")
@@ -132,9 +138,11 @@ class _Outputs(NamedTuple):
 
 
 class _Command:
-    def __init__(self, settings: Settings, choices: Choices, plan: Plan | HashingPlan | None = None) -> None:
+    def __init__(
+        self, settings: Settings, meter: Meter, choices: Choices, plan: Plan | HashingPlan | None = None
+    ) -> None:
         self.outcome = Outcome()
-        self.choices = choices
+        self.choices, self.meter = choices, meter
         self.source = _source(settings, choices)
         self._settings = settings
         self._to = common.destinations(settings)
@@ -165,7 +173,7 @@ class _Command:
             alarms = stack.enter_context(closing(to["alarms"].alarm_outlet(key))) if "alarms" in to else None
             self._log = EventLog(sinks.get("events"), selection.time is not None, selection.key is not None)
             progress = stack.enter_context(progress_bars(self.source.size))
-            crew = stack.enter_context(closing(Crew(self._cluster.open())))
+            crew = stack.enter_context(closing(Crew(self._cluster.open(), self.meter)))
             yield FileRun(self.source, crew, progress, self.outcome, self._log.add), _Outputs(sinks.get("out"), alarms)
             self._log.flush()
             if alarms is not None:

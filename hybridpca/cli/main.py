@@ -1,6 +1,7 @@
 """The commands and their flags. The work is imported only when a command runs, to keep --help quick."""
 
 import io
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -84,7 +85,7 @@ def fit(settings: FitSettings) -> None:
     """Fit one model to all the rows."""
     from hybridpca.cli import jobs
 
-    jobs.fit(settings)
+    _metered(jobs.fit, settings)
 
 
 @_with_settings(RunSettings)
@@ -103,10 +104,14 @@ def _run(settings: RunSettings) -> None:
     from hybridpca.cli import following, jobs
     from hybridpca.sources.kafka_topic import is_kafka
 
-    if settings.follow or any(map(is_kafka, settings.inputs)):
-        following.follow(settings)
-    else:
-        jobs.run(settings)
+    _metered(following.follow if settings.follow or any(map(is_kafka, settings.inputs)) else jobs.run, settings)
+
+
+def _metered(job: Callable[..., None], settings: Settings) -> None:
+    from hybridpca.cli.common import metered
+
+    with metered(settings) as meter:
+        job(settings, meter)
 
 
 @cli.command()
@@ -130,7 +135,7 @@ def score(settings: ScoreSettings) -> None:
     """Apply a stored model, unchanged."""
     from hybridpca.cli import jobs
 
-    jobs.score(settings)
+    _metered(jobs.score, settings)
 
 
 @cli.command()
@@ -144,6 +149,52 @@ def inspect(url: str, key: str | None, version: int | None, as_json: bool, confi
     from hybridpca.cli.inspection import show_store
 
     show_store(url, key, version, as_json, storage_options(config))
+
+
+@cli.command()
+@click.argument("store")
+@click.option("--scores", metavar="FILE", help="A job's --out, for control charts, incidents and a map.")
+@click.option("--out", metavar="FILE", default="report.html", show_default=True, help="Where the page goes.")
+@_key
+@click.option("--model-per", metavar="NAME", help="With --key, the column of keys in the scores.")
+@_config
+def report(
+    store: str, scores: str | None, out: str, key: str | None, model_per: str | None, config: Path | None
+) -> None:
+    """Write one HTML page about a store, which works offline."""
+    from hybridpca.cli.reporting import write_report
+
+    write_report(store, scores, out, key, model_per, storage_options(config))
+
+
+@cli.group()
+def dashboards() -> None:
+    """The Grafana dashboards."""
+
+
+@dashboards.command()
+@click.option("--url", required=True, help="Grafana's address. The token is taken from $GRAFANA_TOKEN.")
+@click.option(
+    "--prometheus", metavar="URL", help="As Grafana reaches it.  [default: as before, or http://localhost:9090]"
+)
+def push(url: str, prometheus: str | None) -> None:
+    """Create or update the folder, the data source and the dashboards."""
+    from hybridpca.observe.grafana import TOKEN_VARIABLE, Grafana
+
+    for address in Grafana(url, os.environ.get(TOKEN_VARIABLE, "")).provision(prometheus):
+        click.echo(f"Pushed {address}")
+
+
+@dashboards.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+def write(folder: Path) -> None:
+    """Write their JSON into a folder, for Grafana's file provisioning."""
+    from hybridpca.observe.dashboards import as_text, dashboards
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for uid, definition in dashboards().items():
+        (path := folder / f"{uid}.json").write_text(as_text(definition))
+        click.echo(f"Wrote {path}")
 
 
 @cli.command()

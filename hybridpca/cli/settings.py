@@ -61,6 +61,8 @@ class Settings(BaseModel):
         default=None,
     )
     scheduler: str | None = _setting("Run on this Dask cluster instead.", "ADDRESS", default=None)
+    metrics_port: int | None = _setting("Serve metrics for Prometheus on this port.", "PORT", default=None)
+    metrics_host: str = _setting("The address to serve them on.", "HOST", default="127.0.0.1")
     # No flag: secrets do not belong on a command line.
     storage_options: dict[str, Any] = {}
     kafka_options: dict[str, str] = {}

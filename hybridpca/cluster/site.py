@@ -1,6 +1,7 @@
 """Where a job's summaries live, and how they are merged and solved there."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from hybridpca.cluster import memory
 from hybridpca.cluster.workers import Ref, Workers, on_whole
+from hybridpca.core import conditioning
 from hybridpca.core.accuracy import first_budget
 from hybridpca.core.calibration import Calibration
 from hybridpca.core.devices import require_device, to_device
@@ -17,6 +19,7 @@ from hybridpca.core.factor import join
 from hybridpca.core.features import Features
 from hybridpca.core.folding import Seed
 from hybridpca.core.folds import calibration_by_folds
+from hybridpca.core.meter import NO_METER, Meter
 from hybridpca.core.model import Model
 from hybridpca.core.moments import Moments, merge
 from hybridpca.core.rows import Array
@@ -30,6 +33,8 @@ if TYPE_CHECKING:
 
 # Up to this width a d x d matrix costs less than keeping rows would.
 _ALWAYS_DENSE_WIDTH = 64
+# Of the time, for the condition number of a wide matrix.
+_SPECTRUM_SHARE = 0.005
 
 
 class Placed(NamedTuple):
@@ -55,12 +60,22 @@ class Site:
     SAVED = ("budget", "_seeds", "_tallies", "expects_gaps")
 
     def __init__(
-        self, workers: Workers, groups: list[list[int]], width: int, spec: PCASpec, panes: int, rows: float = math.inf
+        self,
+        workers: Workers,
+        groups: list[list[int]],
+        width: int,
+        spec: PCASpec,
+        panes: int,
+        rows: float = math.inf,
+        meter: Meter = NO_METER,
     ) -> None:
         """`panes` make a window (0 for a batch fit), which is expected to hold at most `rows` rows."""
         self.workers = workers
         self.groups = groups
         self.spec = spec
+        self.meter = meter
+        self._spectrum_at = time.monotonic()
+        meter.regrouped(groups)
         self.tiling = spec.tiling(width)
         # How many rows a sketch may keep; None for exact moments.
         self.budget = first_budget(spec)
@@ -135,9 +150,12 @@ class Site:
         """The model, with limits that are not yet calibrated."""
         # Rows are dealt evenly, so solves take turns too.
         workers, worker = self.workers, next(self._turn) % len(self.workers.hosts)
-        task = partial(solve, spec=self.spec, previous=previous, strays=strays, features=features)
+        task = partial(
+            solve, spec=self.spec, previous=previous, strays=strays, features=features, spectrum=self._spectrum_due()
+        )
         needed = samples if self.expects_gaps and self.spec.may_weigh(self.tiling.width) else ()
-        model: Model = self._on_covariance(task, summary, worker, *self._placed(needed, worker))
+        with self.meter.timing("solve"):
+            model: Model = self._on_covariance(task, summary, worker, *self._placed(needed, worker))
         if self.spec.method == "tsne":
             pca, before = workers.put(model, worker), previous and workers.put(previous, worker)
             model = workers.fetch(
@@ -149,8 +167,15 @@ class Site:
         """From the sampled rows of a summary, in which each row has `weight`."""
         task = partial(calibration_by_folds, spec=self.spec, weight=weight)
         refs = self.workers.put(model, summary.worker), *self._placed(samples, summary.worker)
-        calibration: Calibration = self._on_covariance(task, summary, summary.worker, *refs)
+        with self.meter.timing("calibrate"):
+            calibration: Calibration = self._on_covariance(task, summary, summary.worker, *refs)
         return calibration
+
+    def _spectrum_due(self) -> bool:
+        waited, cost = time.monotonic() - self._spectrum_at, conditioning.seconds_for(self.tiling.width)
+        due = bool(self.meter) and len(self.tiling.tiles) == 1 and waited * _SPECTRUM_SHARE >= cost
+        self._spectrum_at += waited * due
+        return due
 
     def _placed(self, samples: Sequence[SamplePart], worker: int) -> list[Ref]:
         return [self.workers.put(part.sample, worker) if isinstance(part, Here) else part for part in samples]

@@ -108,6 +108,7 @@ class Tally:
         """Add `count` selected rows of a block that `worker` holds, and perhaps is `here` too. Returns the tasks."""
         site, submit = self._site, self._site.workers.submit
         place, self.count = self._first_place + self.count, self.count + count
+        site.meter.dealt(worker, count)
         if self._budget is None and self._every <= 1 and self.count >= site.thin_rows:
             tasks = self._add_moments(worker, summarise_block, block, selection, site.spec.precision)
         else:
@@ -147,6 +148,8 @@ class Tally:
         except Incomplete:
             return False
         self.count += len(rows)
+        # The fold will go to the first worker.
+        self._site.meter.dealt(0, len(rows))
         self._draw_here(rows)
         return True
 

@@ -23,6 +23,8 @@ _MOST_JOINT_ROWS, _VALUES_A_FEATURE = 5000, 3
 class Weights(NamedTuple):
     whitener: Array = ABSENT
     centre: Array = ABSENT
+    # With gaps: the consistent covariance of the features that are weighed, and 0 for the others.
+    covariance: Array = ABSENT
 
 
 class Flags(NamedTuple):
@@ -80,17 +82,19 @@ def weights_of(
     whole: Gaussian, marginals: Marginals, flags: Flags, strays: Array | float, joint: Joint | None
 ) -> Weights:
     """`strays` is a scatter matrix that is added."""
-    matrix, centre, divisors = whole.covariance.copy(), ABSENT, units(marginals)
+    matrix, centre, covariance, divisors = whole.covariance.copy(), ABSENT, ABSENT, units(marginals)
     used = np.arange(len(matrix)) if joint is None else joint.used
     if joint is not None:
         exact = used[: np.count_nonzero(marginals.complete)]
         found = likeliest(joint.rows[:, used], Gaussian(whole.mean[exact], matrix[np.ix_(exact, exact)]))
         matrix[np.ix_(used, used)], centre = found.covariance, marginals.mean.copy()
         centre[used] += found.mean * divisors[used]
+        covariance = np.zeros_like(matrix)
+        covariance[np.ix_(used, used)] = found.covariance * np.outer(divisors[used], divisors[used])
     matrix = with_floors(matrix, marginals, flags) + strays / np.outer(divisors, divisors) / marginals.degrees
     result, own = np.zeros_like(matrix), np.ix_(used, used)
     result[own] = whitener(matrix[own])
-    return Weights(result / divisors[:, None], centre)
+    return Weights(result / divisors[:, None], centre, covariance)
 
 
 def whitener(correlation: Array) -> Array:

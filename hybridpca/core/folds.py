@@ -89,7 +89,11 @@ def _distances_with_gaps(covariance: Covariance, model: Model, sampled: Array, w
         found = weights_of(
             others, marginals, flags, 0, Joint.of(np.delete(joint.rows, chosen, axis=0), marginals.complete)
         )
-        return replace(unlimited, **found._asdict()).reduce(rows[chosen], statistics=True).distance
+        return (
+            replace(unlimited, whitener=found.whitener, centre=found.centre)
+            .reduce(rows[chosen], statistics=True)
+            .distance
+        )
 
     def by_folds(count: int) -> Array:
         return np.concatenate(list(map(held_out_distances, np.array_split(np.arange(len(rows)), count))))

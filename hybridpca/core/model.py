@@ -16,6 +16,7 @@ from hybridpca.core.gaps import FEWEST_VALUES
 from hybridpca.core.lags import lagged, last_rows
 from hybridpca.core.rows import Array, Names, as_rows, dense, is_sparse, numbered_names, working_dtype
 from hybridpca.core.scoring import Projector, Reduced, Scores
+from hybridpca.core.summary import notebook_html
 from hybridpca.errors import InputError, SettingError
 
 # A time for windows by time, a row number for windows by count.
@@ -63,6 +64,8 @@ class Model:
         empty_rows: how many of `n_samples` had no value at all.
         lags: how many earlier rows stand beside each row. The arrays then have `lags + 1` times the features.
         drift: the largest angle between the components' subspace and the previous model's, in degrees.
+        condition, rank: the largest variance of the whole covariance over the smallest that is above rounding noise,
+            and how many are. They are None for a wide model, unless a job with metrics has found time for them.
         spe_noise: the SPE that rounding alone can make.
         accuracy: for a sketch, the estimated share that it captures of what the exact components would.
         encoding: the columns of categories, whose flags are the last features, and what stands for a missing value.
@@ -104,6 +107,8 @@ class Model:
     empty_rows: int = 0
     lags: int = 0
     drift: float | None = None
+    condition: float | None = None
+    rank: int | None = None
     accuracy: float = 1.0
     whiten: bool = False
     feature_names: Names | None = None
@@ -123,6 +128,9 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "names"} | {"_projectors": {}}
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self)
 
     def __repr__(self) -> str:
         window = "" if self.window_end is None else f", window=[{self.window_start}, {self.window_end})"
@@ -172,6 +180,12 @@ class Model:
     @property
     def origin_of_distance(self) -> Array:
         return self.centre if self.centre.size else self.mean
+
+    @property
+    def kept_condition(self) -> float | None:
+        """As `condition`, for the components."""
+        variances = self.explained_variance[self.explained_variance > 0]
+        return float(variances[0] / variances[-1]) if len(variances) else None
 
     @property
     def residual_variance(self) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 from hybridpca.core import continuity, dimensions
 from hybridpca.core.accuracy import estimated_accuracy
 from hybridpca.core.calibration import FEWEST_ROWS
+from hybridpca.core.conditioning import CHEAP_WIDTH, Conditioning, conditioning
 from hybridpca.core.covariance import Covariance, DenseCovariance, FactorCovariance, Problem
 from hybridpca.core.distance import Flags, Weights, joint_of, plain, weights_of
 from hybridpca.core.eigensolver import Eigenpairs, leading_eigenpairs, prefers_lapack
@@ -48,10 +49,12 @@ def solve(
     previous: Model | None = None,
     strays: Array | float = 0,
     features: Features = _UNNAMED,
+    spectrum: bool = False,
 ) -> Model:
     """The PCA model of `covariance`. `previous` gives the warm start, the signs and the count to hold.
 
     `strays` is a scatter matrix that counts for the weights of the distance alone. With gaps, these need the `samples`.
+    With `spectrum`, even a wide matrix gets its condition number.
     """
     marginals = covariance.marginals
     width, epsilon, n_rows = len(marginals.mean), marginals.epsilon, max(round(marginals.n_rows), 1)
@@ -83,8 +86,18 @@ def solve(
     weighs, gaps = spec.may_weigh(width) and n_rows >= max(2 * width, FEWEST_ROWS), not marginals.complete.all()
     joint = joint_of(spec.sampling(width).rows(*samples), marginals) if weighs and gaps and any(samples) else None
     weighs, flags = weighs and (not gaps or joint is not None), Flags(*features.encoding.flags(width, spec.lags))
-    whitener, centre = weights_of(plain(covariance), marginals, flags, strays, joint) if weighs else Weights()
+    whitener, centre, consistent = (
+        weights_of(plain(covariance), marginals, flags, strays, joint) if weighs else Weights()
+    )
     distance = hotelling_limit(width, n_rows, spec.false_alarm_rate) if weighs else NO_LIMIT
+    measured = spectrum or problem.matrix.width <= CHEAP_WIDTH
+    noise = 16 * storage_noise.max() / (total or 1)
+    gather = problem.matrix.gather if measured else None
+    if consistent.size:
+        scales = weights * marginals.varies / np.sqrt(total or 1)
+        condition, rank = conditioning(consistent * np.outer(scales, scales), epsilon, noise)
+    else:
+        condition, rank = conditioning(gather(), epsilon, noise) if gather else Conditioning()
     return Model(
         mean=marginals.mean,
         scale=scale,
@@ -104,6 +117,8 @@ def solve(
         spe_noise=float(spe_noise),
         whitener=whitener,
         centre=centre,
+        condition=condition,
+        rank=rank,
         constants=constants(marginals, spec.false_alarm_rate) if spec.limits == "calibrated" and not weighs else ABSENT,
         drift=None if previous is None else continuity.drift(components, variances, previous),
         rotation=continuity.alignment(components, previous) if spec.align and previous is not None else ABSENT,

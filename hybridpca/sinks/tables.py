@@ -32,7 +32,10 @@ class TableWriter:
 
     def write(self, table: pa.Table) -> None:
         if self._suffix == ".csv":
-            table = pa.table(list(map(_as_text, table.columns)), _as_text(pa.array(table.column_names)).to_pylist())
+            table = pa.table(
+                [_as_text(readable(column)) for column in table.columns],
+                _as_text(pa.array(table.column_names)).to_pylist(),
+            )
         if self._writer is None:
             self._schema = table.schema
             self._writer = self._open(table.schema)
@@ -53,10 +56,14 @@ class TableWriter:
         )
 
 
+def _is_bytes(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind))
+
+
 def readable(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Bytes as text, with escapes for those that are not UTF-8."""
     try:
-        return column.cast(pa.string()) if pa.types.is_binary(column.type) else column
+        return column.cast(pa.string()) if _is_bytes(column.type) else column
     except pa.ArrowInvalid:
         values = [None if value is None else value.decode(errors="backslashreplace") for value in column.to_pylist()]
         return pa.chunked_array([values], pa.string())

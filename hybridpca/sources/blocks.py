@@ -49,7 +49,9 @@ def raw_times(raw: Raw, selection: Selection) -> pa.ChunkedArray:
 
 
 def decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+    """Arrow cannot yet sort or write views."""
+    column = column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+    return column.cast({pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(column.type, column.type))
 
 
 def _places(category: Category, column: pa.ChunkedArray) -> Array:

@@ -52,21 +52,26 @@ def is_number(cell: str) -> bool:
     return number_of(cell, ".") is not None or (("," in cell or "." in cell) and number_of(cell, ",") is not None)
 
 
-def decimal_mark(cells: Iterable[str], label: str, usual: str | None = None) -> str:
-    """The one that most cells need. `usual` settles numbers such as 1,234."""
+class Mark(NamedTuple):
+    decimal: str
+    shown: bool  # whether some cells need it
+
+
+def decimal_mark(cells: Iterable[str], label: str, of_others: str | None, usual: str | None = None) -> Mark:
+    """The one that most cells need, or else that of the other files. `usual` settles numbers such as 1,234."""
     votes, doubtful = Counter[str](), None
     for cell in {cell for cell in cells if "," in cell or "." in cell}:
         fitting = [mark for mark in _MARKS if number_of(cell, mark) is not None]
         votes.update(fitting if len(fitting) == 1 else ())
         doubtful = cell if len(fitting) == 2 and "," in cell else doubtful
-    if votes or doubtful is None:
-        return "," if votes[","] > votes["."] else "."
-    if usual is None:
+    if votes:
+        return Mark("," if votes[","] > votes["."] else ".", True)
+    if (mark := of_others or ("." if doubtful is None else usual)) is None:
         raise InputError(
             f"{label} has numbers such as {doubtful!r}, where the comma could mark decimals or thousands. "
             "Say which mark its decimals have, with --decimal , or --decimal ."
         )
-    return usual
+    return Mark(mark, False)
 
 
 class Numbers(NamedTuple):

@@ -27,12 +27,16 @@ class Choices(NamedTuple):
     model_per: str | None = None
     # The model whose features the columns must supply.
     model: Model | None = None
+    # For a file whose own numbers do not show their decimal mark.
+    decimal_of_others: str | None = None
     # What becomes of a column of times that is not named.
     times: Literal["unused", "used", "needed"] = "unused"
 
     @property
     def settings(self) -> State:
-        return {name: value for name, value in self._asdict().items() if name not in ("model", "times")}
+        return {
+            name: value for name, value in self._asdict().items() if name not in ("model", "decimal_of_others", "times")
+        }
 
     @property
     def names(self) -> list[str]:

@@ -46,6 +46,7 @@ class Sniffed(NamedTuple):
     rows: list[Cells]  # the first ones
     whole: bool  # whether those are all
     indexed: bool
+    decimal_shown: bool
     notes: list[str]
 
 
@@ -87,7 +88,10 @@ def sniff(head: Head, label: str, choices: Choices, separator: str | None) -> Sn
     whole, rows = head.whole and cells_left >= 0, [record.cells for record in judged[start:]]
     rows = rows[: len(rows) - footer_length(rows, shape, head.data)] if whole else rows
     cells = (cell for row in rows for at, cell in enumerate(row) if at not in shape.times)
-    decimal = choices.decimal or decimal_mark(cells, label, "," if separator == ";" else None)
+    usual = "," if separator == ";" else None
+    decimal, shown = (
+        (choices.decimal, True) if choices.decimal else decimal_mark(cells, label, choices.decimal_of_others, usual)
+    )
     if whole and (shape := shape.with_total(rows, decimal)).total:
         rows.pop()
     ends = [0, *(record.end for record in judged)]
@@ -99,7 +103,7 @@ def sniff(head: Head, label: str, choices: Choices, separator: str | None) -> Sn
     if header is not None and start > header + 1:
         notes.append(f"Passing over units in {label}, below its names and up to line {ends[start]}.")
     dialect = Dialect(separator, head.newline, decimal, shape, names, header_line, offset)
-    return Sniffed(dialect, list(rows), whole, indexed, notes)
+    return Sniffed(dialect, list(rows), whole, indexed, shown, notes)
 
 
 def footer_length(lines: list[list[str]], shape: Shape, data: bytes) -> int:

@@ -29,7 +29,7 @@ class CsvFile:
 
     def __init__(self, text: TextFile, choices: Choices, separator: str | None = None) -> None:
         self.file, self._text = text.file, text
-        self._dialect, rows, whole, indexed, self.notes = sniff(text.head(), self.file.label, choices, separator)
+        self._dialect, rows, whole, indexed, shown, self.notes = sniff(text.head(), self.file.label, choices, separator)
         names = self._dialect.names
         columns = zip(*(cells for cells in rows if len(cells) == len(names) and tuple(cells) != names), strict=True)
         self.header = Header(
@@ -41,6 +41,7 @@ class CsvFile:
             whole=whole,
             index=names[:indexed],
             decimal=self._dialect.decimal,
+            decimal_shown=shown,
         )
 
     def splits(self, selection: Selection) -> Iterator[RawSplit]:
@@ -89,7 +90,9 @@ def _table(data: bytes, dialect: Dialect, selection: Selection, numbers: pa.Data
         return pa.schema(types).empty_table()
     return pyarrow.csv.read_csv(
         pa.BufferReader(data),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=min(step or len(data), len(data)) + 1, column_names=dialect.names),
+        pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=min(step or len(data), len(data)) + 1, column_names=dialect.names
+        ),
         pyarrow.csv.ParseOptions(delimiter=dialect.separator, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(
             column_types=types,

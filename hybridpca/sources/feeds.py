@@ -102,6 +102,10 @@ class Feed(Protocol):
         """A tick that no row still to be taken lies before, if the source knows one."""
 
     @property
+    def lag(self) -> int | None:
+        """The messages that have not been taken, if the source has messages."""
+
+    @property
     def grown(self) -> bool:
         """Whether the source has new partitions, which takes a new feed."""
 

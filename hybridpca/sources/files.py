@@ -33,13 +33,7 @@ class FileSource:
             if not (found := [standard_input()] if url == STANDARD_INPUT else files_at(url, storage_options)):
                 raise InputError(f"No file is at {shown(url)}. Check the path.")
             self.files += found
-        tables, first = list[TableFile](), None
-        for file in self.files:
-            tables.append(table := open_table(file, choices))
-            first = first or (table.header if table.header.has_rows else None)
-            # Many files' values would fill the memory.
-            table.header = replace(table.header, values={})
-        first = replace(first or tables[0].header, whole=len(tables) == 1 and tables[0].header.whole)
+        tables, first = open_tables(self.files, choices)
         self.notes = [note for table in tables for note in table.notes]
         self.columns = columns_of(tables, first, choices, more_to_come=False)
         self._tables = Tables(tables, first, self.columns, choices.time_zone)
@@ -55,6 +49,23 @@ class FileSource:
         return self._tables.splits(only_times)
 
 
+def open_tables(files: Sequence[File], choices: Choices) -> tuple[list[TableFile], Header]:
+    """And the header that decides the columns."""
+    tables, first, marks = list[TableFile](), None, set[str]()
+    for file in files:
+        tables.append(table := open_table(file, choices))
+        first = first.with_values_of(table.header) if first else table.header if table.header.has_rows else None
+        if table.header.decimal_shown:
+            marks.add(table.header.decimal)
+            choices = choices._replace(decimal_of_others=table.header.decimal)
+        # Many files' values would fill the memory.
+        table.header = replace(table.header, values={})
+    if len(marks) == 1 and any(t.header.decimal_shown is False and t.header.decimal not in marks for t in tables):
+        # An earlier file has taken 2.950 for a fraction.
+        return open_tables(files, choices)
+    return tables, replace(first or tables[0].header, whole=len(tables) == 1 and tables[0].header.whole)
+
+
 def columns_of(tables: Sequence[TableFile], first: Header, choices: Choices, more_to_come: bool) -> Columns:
     columns = choose_columns(first, choices, partial(levels_in, tables, first, more_to_come))
     if columns.selection.time is None or choices.time_format is not None:
@@ -62,11 +73,13 @@ def columns_of(tables: Sequence[TableFile], first: Header, choices: Choices, mor
     try:
         selections = [match_columns(table.header, first, columns) for table in tables]
         return columns.with_time_format(time_format_of(tables, selections))
-    except InputError:
-        if choices.time_column is not None or choices.times == "needed":
+    except InputError as error:
+        if choices.time_column is not None or choices.time_zone is not None or choices.times == "needed":
             raise
         # Nobody has asked for these times, so they must not stop the job.
-        return columns_of(tables, first, choices._replace(times="unused"), more_to_come)
+        untimed = columns_of(tables, first, choices._replace(times="unused"), more_to_come)
+        reason = f"its times are unclear. {str(error).removesuffix('.')}"
+        return replace(untimed, left_out=untimed.left_out | {columns.selection.time: reason})
 
 
 class Tables:

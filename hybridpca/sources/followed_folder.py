@@ -21,7 +21,7 @@ from hybridpca.sources.arrivals import Arrival, Arrivals
 from hybridpca.sources.choices import Choices
 from hybridpca.sources.columns import Columns
 from hybridpca.sources.feeds import Chunk, Partition, Positions, Reading
-from hybridpca.sources.files import Tables, columns_of, files_at
+from hybridpca.sources.files import Tables, columns_of, files_at, open_tables
 from hybridpca.sources.formats import open_table
 from hybridpca.sources.header import Header
 from hybridpca.sources.ids import PLACE, Ids, id_values
@@ -34,6 +34,7 @@ from hybridpca.windows.watermark import AFTER_ALL
 
 log = logging.getLogger(__name__)
 
+_MOST_JUDGED_FILES = 50
 _LIST_SECONDS = 1
 # A long listing is repeated more seldom.
 _LISTING_SHARE = 0.1
@@ -80,18 +81,28 @@ class FolderLog:
             log.warning("No file is in %s yet.", self.label)
         while True:
             files = self.files()
-            for file in _settled(files, before) if stop else files.values():
+            ready = _settled(files, before) if stop else list(files.values())
+            for file in ready:
                 with suppress(InputError):
-                    if (table := open_table(file, self.choices)).header.has_rows:
+                    if open_table(file, self.choices).header.has_rows:
                         break
             else:
                 if stop is None or stop.wait(_LIST_SECONDS):
                     return None
                 before = files
                 continue
-            header = replace(table.header, whole=False)
-            first = {"label": header.label, "names": header.names, "named": header.named}
-            return {"first": first, "columns": columns_of([table], header, self.choices, more_to_come=True).saved()}
+            # A bad file among the others must only become a dead letter.
+            with suppress(InputError):
+                return self._layout_of(ready[ready.index(file) :][:_MOST_JUDGED_FILES])
+            return self._layout_of([file])
+
+    def _layout_of(self, files: list[File]) -> State:
+        tables, header = open_tables(files, self.choices)
+        first = {"label": header.label, "names": header.names, "named": header.named}
+        marks = [table.header.decimal for table in tables if table.header.decimal_shown]
+        first |= {"decimal": marks[0], "decimal_shown": True} if marks else {}
+        columns = columns_of(tables, replace(header, whole=False), self.choices, more_to_come=True)
+        return {"first": first, "columns": columns.saved()}
 
     def open(self, reading: Reading) -> "FolderFeed":
         return FolderFeed(self, reading)
@@ -144,6 +155,7 @@ class _SplitReader:
 
 class FolderFeed:
     grown = interleaved = False
+    lag = None
 
     def __init__(self, source: FolderLog, reading: Reading) -> None:
         position, workers, arrivals = reading.positions.get(0, 0), reading.workers, Arrivals(reading.store, reading.job)
@@ -239,7 +251,9 @@ class FolderFeed:
             place += rows
 
     def _splits(self, file: File) -> Iterator[Split]:
-        choices = self._source.choices
+        choices = self._source.choices._replace(
+            decimal_of_others=self._first.decimal if self._first.decimal_shown else None
+        )
         return Tables([open_table(file, choices)], self._first, self._columns, choices.time_zone).splits()
 
     def _changed(self, arrival: Arrival) -> InputError:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +13,8 @@ from hybridpca.sources.kinds import Kind, kind_of, kind_of_type, needs_values
 
 MOST_COLUMNS = 1_000_000
 SAMPLED_ROWS = 2000
+
+_ENOUGH_VALUES = 50
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Header:
     index: Names = ()
     rare: Names = ()
     decimal: str = "."
+    # Whether its own numbers show that. None for a format without decimal marks.
+    decimal_shown: bool | None = None
 
     def __post_init__(self) -> None:
         require_few_columns(len(self.names), self.label)
@@ -49,6 +53,12 @@ class Header:
         require_few_columns(len(names), label)
         values = {name: [row.get(name) for row in rows] for name in names}
         return cls(label, names, isinstance(records[0], dict), values=values, whole=whole)
+
+    def with_values_of(self, later: "Header") -> "Header":
+        """A few rows do not show what repeats."""
+        few = {name for name, values in self.values.items() if len(values) < _ENOUGH_VALUES}
+        more = {name: [*self.values[name], *later.values[name]] for name in few & set(later.values)}
+        return replace(self, values={**self.values, **more}) if later.decimal == self.decimal else self
 
     def kinds(self, missing: Names) -> dict[str, Kind]:
         return {name: self._kind(name, missing) for name in self.names}

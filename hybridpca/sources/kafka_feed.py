@@ -77,6 +77,11 @@ class KafkaFeed:
         return len(self._survey.readable) > len(self.partitions)
 
     @property
+    def lag(self) -> int:
+        ends = self._survey.readable
+        return sum(max(ends[p] - (state.position >> ROW_BITS), 0) for p, state in self.partitions.items())
+
+    @property
     def reached_end(self) -> bool:
         ends = self._first_survey.readable
         return all(state.position >> ROW_BITS >= ends[p] for p, state in self.partitions.items())

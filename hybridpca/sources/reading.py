@@ -1,5 +1,6 @@
 """Has the workers read splits, a few ahead of their use."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from operator import getitem
@@ -30,6 +31,7 @@ class Loaded(NamedTuple):
     splits_before: int = 0
     bytes_before: int = 0
     flaws: Flaws = Flaws()
+    arrived: float = 0  # when its reading began, by the monotonic clock
 
     def cut(self, workers: Workers, start: int, stop: int | None) -> "Loaded":
         """Some of its rows."""
@@ -48,28 +50,28 @@ def ticks_of(labels: pa.Table) -> Array:
 def read_ahead(splits: Iterable[Split], workers: Workers, router: Router) -> Iterator[Loaded]:
     """The splits in order. Files are one source partition, since they are replayed one after another."""
     ahead = 0 if workers.inline else len(workers.hosts)
-    reading: deque[tuple[int, Ref, Ref, int]] = deque()
+    reading: deque[tuple[int, Ref, Ref, int, float]] = deque()
 
     schema, splits_before, bytes_before = None, 0, 0
 
     def finish() -> Loaded:
         nonlocal schema, splits_before, bytes_before
-        worker, rows, head, file_bytes = reading.popleft()
+        worker, rows, head, file_bytes, arrived = reading.popleft()
         count, labels, flaws = workers.fetch(head)
         if count:
             schema = schema or labels.schema
             labels = _conformed(labels, schema)
-        loaded = Loaded(worker, rows, count, labels, file_bytes, 0, splits_before, bytes_before, flaws)
+        loaded = Loaded(worker, rows, count, labels, file_bytes, 0, splits_before, bytes_before, flaws, arrived)
         splits_before, bytes_before = splits_before + 1, bytes_before + file_bytes
         return loaded
 
     for split in splits:
-        worker = int(router.deal(0, None))
+        worker, arrived = int(router.deal(0, None)), time.monotonic()
         block = workers.submit(
             read_split, workers.put(split.read, worker) if split.holds_data else split.read, worker=worker
         )
         rows, head = workers.submit(_rows, block, worker=worker), workers.submit(_head, block, worker=worker)
-        reading.append((worker, rows, head, split.file_bytes))
+        reading.append((worker, rows, head, split.file_bytes, arrived))
         del block, rows, head
         if len(reading) > ahead:
             yield finish()

@@ -4,6 +4,7 @@ import csv
 import io
 import zipfile
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
@@ -41,10 +42,13 @@ def open_workbook(file: File, choices: Choices) -> CsvFile:
     sheet = book.get_sheet_by_name(name, load_merged_cells=False)
     # Numbers that are stored as text may have decimal commas, and the others must then be written alike.
     texts = (cell for row in sheet.to_python(nrows=_JUDGED_ROWS) for cell in row if isinstance(cell, str))
-    decimal = choices.decimal or decimal_mark(texts, file.label)
+    decimal, own = (
+        (choices.decimal, True) if choices.decimal else decimal_mark(texts, file.label, choices.decimal_of_others)
+    )
     table = CsvFile(
         TextFile(private_copy(file, partial(_write, sheet, decimal))), choices._replace(decimal=decimal), ","
     )
+    table.header = replace(table.header, decimal_shown=own)
     if len(shown) > 1 and choices.sheet is None:
         table.notes.insert(0, f"Reading the sheet {name!r} of {file.label}, out of {listed(shown)}. See --sheet.")
     return table

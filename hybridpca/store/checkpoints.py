@@ -78,7 +78,7 @@ class Checkpoints:
                 self._pass_over(number, error)
 
     def write(self, state: State) -> None:
-        with self._reaching():
+        with self._reaching(), self.folder.writing():
             number, parts = self._append({"start": self._start, "start_number": self._start_number, "state": state})
             self._kept = dict([*self._kept.items(), (number, parts)][-2:])
             self._clean()
@@ -112,12 +112,14 @@ class Checkpoints:
     def _append(self, record: State) -> tuple[int, set[str]]:
         parts: set[str] = set()
         data = pack(record, self._codec, partial(self._written_part, parts))
+        self.folder.note_written(len(data))
         return self._ledger.append(data), parts
 
     def _written_part(self, parts: set[str], part: Part) -> str:
         if part.name is None:
             name, data = f"{self._taken_at:010d}-{uuid.uuid4().hex}", pack(part.load(), self._codec, no_part)
             self.folder.upload(f"{_PARTS}/{name}", io.BytesIO(data))
+            self.folder.note_written(len(data))
             # The old loader holds the value in memory.
             part.name, part.load = name, partial(self._read_part, name)
         parts.add(part.name)

@@ -4,17 +4,18 @@ import os
 import re
 import shutil
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
-from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from hybridpca.core.meter import NO_METER
 from hybridpca.errors import HybridPCAError, InputError, SettingError
 from hybridpca.store.outages import is_outage, patiently
 
@@ -66,6 +67,7 @@ class Folder:
         self._local = isinstance(self._fs, LocalFileSystem)
         self.url, self.label = url, shown(url)
         self.place = self._fs.unstrip_protocol(self._root)
+        self.meter, self._kind = NO_METER, "snapshot"
         # With an event here, outages are waited out until it is set.
         self.give_up: threading.Event | None = None
 
@@ -73,6 +75,22 @@ class Folder:
         inner = copy(self)
         inner._root, inner.label, inner.place = (f"{a}/{subfolder}" for a in (self._root, self.label, self.place))
         return inner
+
+    def for_checkpoints(self) -> "Folder":
+        """The same one, but that its failures count as those of checkpoints."""
+        other = copy(self)
+        other._kind = "checkpoint"
+        return other
+
+    def note_written(self, size: int) -> None:
+        self.meter.add("state_bytes", size, self._kind)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Around a whole snapshot or checkpoint."""
+        with self.meter.timing(self._kind):
+            yield
+        self.meter.set("state_timestamp_seconds", time.time(), self._kind)
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -101,7 +119,7 @@ class Folder:
         """Write a new file. False if another writer has taken the name."""
         try:
             if self._local:
-                self._write_aside(name, data, os.link)
+                self._ask(self._write_aside, name, data, os.link)
             else:
                 self._ask(self._fs.pipe_file, self._path(name), data, mode="create")
         except OSError:
@@ -115,7 +133,7 @@ class Folder:
     def replace(self, name: str, data: bytes, durable: bool = True) -> None:
         """Unless it is `durable`, a power cut may leave it empty."""
         if self._local:
-            self._write_aside(name, data, os.replace, durable)
+            self._ask(self._write_aside, name, data, os.replace, durable)
         else:
             self._ask(self._fs.pipe_file, self._path(name), data)
 
@@ -150,7 +168,15 @@ class Folder:
             self.remove(name)
 
     def _ask(self, request: Callable[..., Any], *args: object, **options: object) -> Any:
-        action = partial(request, *args, **options)
+        def action() -> Any:
+            try:
+                return request(*args, **options)
+            except (FileNotFoundError, FileExistsError):
+                raise
+            except Exception:
+                self.meter.add("state_failures", 1, self._kind)
+                raise
+
         return action() if self.give_up is None or self._local else patiently(action, self.give_up)
 
     def _path(self, name: str) -> str:

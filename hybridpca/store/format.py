@@ -22,7 +22,7 @@ FORMAT_VERSION = 3
 _KINDS = {kind.method: kind for kind in (Model, HashingModel, MapModel)}
 _PLAIN = ("version", "n_samples", "total_variance", "whiten", "accuracy")
 # Older formats lack some of these.
-_DEFAULTED = ("limit_rule", "false_alarm_rate", "spe_noise", "lags", "drift", "empty_rows", "key")
+_DEFAULTED = ("limit_rule", "false_alarm_rate", "spe_noise", "lags", "drift", "empty_rows", "key", "condition", "rank")
 _BOUNDS = ("window_start", "window_end", "refreshed_at")
 # What zipfile, NumPy and json raise on altered bytes.
 DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError)

@@ -150,7 +150,7 @@ class Store:
         """`stored` is asked before each try for the next number. It may raise, or give a version that will do."""
         if not isinstance(model, Model):
             raise SettingError(f"A {type(model).__name__} cannot be stored. Pass a Model, such as `pca.model_`.")
-        with reaching(self.url, SnapshotError):
+        with reaching(self.url, SnapshotError), self.folder.writing():
             while True:
                 if (found := stored(latest := self._latest())) is not None:
                     # Its writer may have died before pointing to it.
@@ -194,8 +194,9 @@ class Store:
 
     def _claim(self, snapshot: Snapshot) -> bool:
         version = snapshot.model.version
-        if not self.folder.create(_name(version), encode(snapshot)):
+        if not self.folder.create(_name(version), data := encode(snapshot)):
             return False
+        self.folder.note_written(len(data))
         # While this writer stalled, others may have used the number and retention freed it again. Retention goes
         # from the oldest up, so the version before would then be gone too.
         if version > 1:

@@ -60,6 +60,7 @@ class Labels(NamedTuple):
     partition: int
     # The rows that lack some lags, and so raise no alarm.
     unready: Array
+    arrived: float  # by the monotonic clock
 
 
 def rows_of(batch: Batch, chosen: slice | Array) -> Batch:

@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 from hybridpca.cluster.routing import ByKey, Router
 from hybridpca.core.encoding import Encoding
 from hybridpca.core.features import Features
+from hybridpca.core.model import Model
 from hybridpca.store.state import State
 from hybridpca.stream.batch import Batch, Intake
 from hybridpca.stream.lanes import Crew
@@ -121,13 +122,28 @@ class ClockedJob(ABC):
             self.crew.fail(error)
             raise
         finally:
-            self._busy_seconds += time.monotonic() - began
+            self._busy_seconds += (held := time.monotonic() - began)
+            self.crew.meter.add("backpressure_seconds", held)
 
     def _observe_newest(self, batch: Batch, newest: int | None, now: float) -> int:
         """The tick by which windows may now close."""
         self._watermark.observe(batch.partition, newest, now, batch.caught_up)
         self._reached = max(self._reached, BEFORE_ALL if newest is None else newest + 1)
-        return self._watermark.advance(now) + 1
+        return self._advanced_watermark(now) + 1
+
+    def _advanced_watermark(self, now: float) -> int:
+        if (value := self._watermark.advance(now)) > BEFORE_ALL:
+            self.crew.meter.set("watermark_timestamp_seconds", value / TICKS_PER_SECOND)
+        return value
+
+    def _count(self, name: Literal["rows", "late", "rejected"], rows: int) -> None:
+        setattr(self.counts, name, getattr(self.counts, name) + rows)
+        self.crew.meter.add("rows_in" if name == "rows" else f"rows_{name}", rows)
+
+    def _announce(self, model: Model) -> None:
+        self.counts.models += 1
+        self.crew.meter.published(model)
+        self._outputs.send("models", model)
 
     def _saved_intake(self) -> State:
         names, encoding = self._intake.features

@@ -120,7 +120,7 @@ class Entities:
         self._due: deque[_Entity] = deque()
         self._changed: set[str] = set()
 
-    def take(self, share: Share, orders: Orders) -> Reply:
+    def run_round(self, share: Share, orders: Orders) -> Reply:
         began, rows, start = time.monotonic(), share.rows, 0
         scores = unscored(len(rows), self._plan.output_width(self._width), rows.dtype) if orders.scoring else None
         self.reply = Reply(scores, {}, [], {"late": [], "rejected": []})

@@ -1,5 +1,6 @@
 """The jobs over files that have no windows: fit one model, hash, and score with a stored model."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +29,9 @@ from hybridpca.stream.output_rows import OutputRows
 from hybridpca.stream.plan import HashingPlan
 from hybridpca.stream.scorer import Scorer, Stretch, VersionedScores, Work
 from hybridpca.stream.versions import Versions
+
+# In the others, the input is only looked through, or read once more.
+_TAKING_STAGES = ("Fitting", "Running", "Scoring", "Sorting by key")
 
 
 class Progress(Protocol):
@@ -76,12 +80,21 @@ class FileJob:
         self.crew = crew
         self._progress = progress
         self._outcome = outcome
+        self._has_output = False
         self._router = make_router("rescale", 1, crew.workers.hosts)
         self._scorer = Scorer(crew, depth=len(crew.workers.hosts))
 
     def fit(self, spec: PCASpec, publish: Callable[[Model], Model]) -> None:
         source = self._source
-        site = Site(self.crew.workers, self._router.groups, spec.lagged_width(source.width), spec, 0, source.least_rows)
+        site = Site(
+            self.crew.workers,
+            self._router.groups,
+            spec.lagged_width(source.width),
+            spec,
+            0,
+            source.least_rows,
+            self.crew.meter,
+        )
         model = self._fit_once(site, "Fitting")
         while site.budget and model.accuracy < spec.accuracy:
             site.budget = next_budget(spec, site.budget, model.accuracy)
@@ -119,7 +132,7 @@ class FileJob:
         self._apply(model, self._output(model.n_outputs, alarms=True), sink, Alarms(smooth, self._report))
 
     def _output(self, width: int, alarms: bool) -> OutputRows:
-        output = OutputRows(width, alarms)
+        output, self._has_output = OutputRows(width, alarms), True
         output.check_labels(self._source.columns.selection.labels)
         return output
 
@@ -145,14 +158,19 @@ class FileJob:
         return with_lags(blocks, self.crew.workers, lags) if lags else blocks
 
     def _read(self, splits: Iterable[Split], stage: str | None) -> Iterator[Loaded]:
-        flaws = Flaws()
+        flaws, meter = Flaws(), self.crew.meter
         for block in read_ahead(splits, self.crew.workers, self._router):
             self.crew.raise_failure()
             # The input may be read more than once, and not always whole.
             flaws = flaws.plus(block.flaws)
             self._outcome.flaws = max(self._outcome.flaws, flaws)
+            began, taken = time.monotonic(), stage in _TAKING_STAGES and block.n_rows
+            meter.add("rows_in", block.n_rows * bool(taken))
             if block.n_rows:
                 yield block
+            meter.add("backpressure_seconds", time.monotonic() - began)
+            if taken and not self._has_output:
+                meter.passed(block.arrived)
             if stage is not None:
                 self._progress(stage, block.file_bytes)
 
@@ -164,14 +182,19 @@ class FileJob:
         stretches: list[Stretch],
         follow: Callable[[VersionedScores], VersionedScores] | None = None,
     ) -> None:
-        labels = block.labels
+        labels, arrived, meter = block.labels, block.arrived, self.crew.meter
 
         def deliver(parts: list[VersionedScores]) -> None:
-            write(output.table(labels, follow(parts[0]) if follow else parts[0]))
+            scores = follow(parts[0]) if follow else parts[0]
+            with meter.timing("output"):
+                write(output.table(labels, scores))
+            meter.scored(scores)
+            meter.passed(arrived)
 
         self._scorer.submit([Work(block.worker, block.rows, stretches)], deliver)
 
     def _record(self, model: Model) -> Model:
         self._outcome.model = model
         self._outcome.versions.add(model.version)
+        self.crew.meter.published(model)
         return model

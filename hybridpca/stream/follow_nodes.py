@@ -13,6 +13,7 @@ import pandas as pd
 from streamz import Sink, Stream
 
 from hybridpca.cluster.workers import ClusterSpec
+from hybridpca.core.meter import NO_METER
 from hybridpca.core.rows import Names
 from hybridpca.errors import SettingError
 from hybridpca.sinks.outlets import Destination
@@ -144,7 +145,7 @@ class follow(Stream):
             outcome.set_result(None)
 
     def _followed_job(self, stack: ExitStack) -> FollowedJob:
-        plan, cluster, routing = self._work or (None, ClusterSpec(workers=0), "rescale")
+        plan, cluster, routing, meter = self._work or (None, ClusterSpec(workers=0), "rescale", NO_METER)
         store, to = self.node and self.node.versions.store, self.to
         if store is not None:
             to = replace(to, dead_letters=to.dead_letters or default_dead_letters(store))
@@ -157,7 +158,7 @@ class follow(Stream):
         choices = self._choices._replace(model=direct.init if direct else None, times=use_of_times(direct))
         log = open_log(self._url, choices, self._options, to.urls)
         recovery = Recovery(store, self._recovery, self._stop)
-        return FollowedJob(log, plan, recovery, _Pipeline(self), cluster, routing, to, self._until_caught_up)
+        return FollowedJob(log, plan, recovery, _Pipeline(self), cluster, routing, to, self._until_caught_up, meter)
 
     @property
     def feeds_directly(self) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 
 from hybridpca.cluster.routing import make_router
 from hybridpca.cluster.workers import ClusterSpec
+from hybridpca.core.meter import NO_METER, Meter
 from hybridpca.core.rows import Names
 from hybridpca.sources.columns import Columns
 from hybridpca.sources.feeds import Chunk, Log, Positions, Reading
@@ -75,6 +76,7 @@ class FollowedJob:
     routing: str = "rescale"
     to: Destinations = field(default_factory=Destinations)
     until_caught_up: bool = False
+    meter: Meter = NO_METER
 
     def run(self) -> None:
         recovery = self.recovery
@@ -85,6 +87,7 @@ class FollowedJob:
                 return
             self._check(Columns.restored(layout["columns"]))
             recovery.amend(layout=layout)
+        recovery.expect_checkpoints()
         while recovery.run(self._attempt):
             pass
 
@@ -98,7 +101,9 @@ class FollowedJob:
         """Whether another is needed, on other groups."""
         with ExitStack() as stack:
             # An alarm must not wait while the cores are busy with learning.
-            crew = stack.enter_context(closing(Crew(self.cluster.open(yielding=self.to.alarms is not None))))
+            crew = stack.enter_context(
+                closing(Crew(self.cluster.open(yielding=self.to.alarms is not None), self.meter))
+            )
             return self.recovery.resume(partial(_Attempt, self, crew, stack)).run()
 
 
@@ -164,6 +169,8 @@ class _Attempt:
             job.keep_open_from(feed.earliest_to_come)
             busy = self._take_turn()
             job.tick()
+            if self._crew.meter and (lag := feed.lag) is not None:
+                self._crew.meter.set("kafka_lag_messages", lag)
             finished = self._of.until_caught_up and self._caught_up()
             if keeper.due and not finished:
                 self._checkpoint(force=False)
@@ -208,6 +215,7 @@ class _Attempt:
         job.counts.empty += chunk.empty
         if letters := chunk.refused:
             before, job.counts.refused = job.counts.refused, job.counts.refused + len(letters)
+            self._crew.meter.add("dead_letters", len(letters))
             # Ever more seldom.
             if before.bit_length() < job.counts.refused.bit_length():
                 hint = _MOSTLY_REFUSED * (job.counts.refused > max(job.counts.rows + len(chunk.rows), _FEW_LETTERS))

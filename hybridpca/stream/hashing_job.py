@@ -1,6 +1,7 @@
 """A live job that hashes. That is faster than sending rows to a worker, so it is done as they come."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -74,6 +75,7 @@ class HashingJob(UnwindowedJob):
         self._lock = threading.RLock()
 
     def accept(self, item: Any, receipt: Callable[[], None] | None = None) -> None:
+        arrived, meter = time.monotonic(), self.crew.meter
         with self._lock:
             self.crew.raise_failure()
             batch = self._intake.check(item)
@@ -86,9 +88,12 @@ class HashingJob(UnwindowedJob):
                     scores = vars(scored(model, batch.X))
                     labelled = ScoredBatch(**scores, times=batch.times, ids=batch.ids, partition=batch.partition)
                     self.crew.run(self._outputs.send, "scores", labelled)
+                    meter.scored(labelled)
                 if isinstance(batch.X, HeldRows):
                     batch.X.drop()
                 self.counts.rows += count
+                meter.add("rows_in", count)
+                meter.passed(arrived, batch.times)
             if receipt is not None:
                 receipt()
 
@@ -116,5 +121,6 @@ class HashingJob(UnwindowedJob):
         self._intake.settle(width)
         model = self.starting_model = self.crew.run(self._versions.number, unnumbered)
         self.counts.models += 1
+        self.crew.meter.published(model)
         self.crew.run(self._outputs.send, "models", model)
         return model

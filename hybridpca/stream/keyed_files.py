@@ -200,6 +200,7 @@ class KeyedFiles(FileJob):
         if not self._outcome.rows:
             raise InputError("The input has no rows. Give a file with rows below its header.")
         self._outcome.keys, self._outcome.key_models, self._outcome.keys_without_model = len(self._codes.keys), 0, []
+        self.crew.meter.set("keys", self._outcome.keys)
         return piles
 
     def _on_all(
@@ -251,11 +252,17 @@ class KeyedFiles(FileJob):
             for table in by_row if write and output else ():
                 assert write is not None
                 write(table.drop_columns([ROW, CODE]))
+                self.crew.meter.add("rows_out", len(table))
+                self.crew.meter.add(
+                    "rows_alarmed", int(np.count_nonzero(table["alarm"])) if output and output.alarms else 0
+                )
 
     def _note(self, key: str, done: _Done) -> None:
         for event in done.events:
             self._report(replace(event, key=key))
         self._outcome.thin_windows += done.outcome.thin_windows
+        for model in done.models or filter(None, [done.outcome.model] * bool(done.outcome.versions)):
+            self.crew.meter.published(model)
         self._outcome.key_models += len(done.outcome.versions)
         if done.outcome.model is None and not done.had_init:
             self._outcome.keys_without_model.append(key)

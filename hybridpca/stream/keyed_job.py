@@ -51,7 +51,8 @@ class KeyedJob(ClockedJob):
         self._buffer: Array = np.empty((0, 0))
         self._homes: Array = np.zeros(0, np.int64)
         self._timeline: Panes[None] = Panes(self._plan.window, lambda: None)
-        self._waiting, self._count = list[tuple[Batch, Array]](), 0
+        self._waiting, self._filled = list[tuple[Batch, Array]](), 0
+        self._arrivals: deque[float] = deque()
         self._sent_at = self._round_seconds = 0.0
         self._behind, self._asked = False, deque[str]()
         self._bell: RebaselineRequests | None = None
@@ -91,7 +92,7 @@ class KeyedJob(ClockedJob):
         if self._intake.settled and self.crew.failure is None and self._lock.acquire(blocking=False):
             try:
                 with self._working() as now:
-                    self._watermark.advance(now)
+                    self._advanced_watermark(now)
                     work = self._waiting or self._behind or self._asked or self._timeline.next_end <= self._until
                     if work and (not self._waiting or time.monotonic() >= self._sent_at + self._round_seconds):
                         self._send()
@@ -177,6 +178,7 @@ class KeyedJob(ClockedJob):
     def _adopt(self, keys: list[KeyVersions]) -> None:
         self._by_key = self._by_key | {one.key: one for one in keys}
         homes = [group_of(one.key) % len(self._residents) for one in keys]
+        self.crew.meter.set("keys", len(self._by_key))
         self._homes = np.append(self._homes, np.array(homes, np.int64))
 
     def _look_for_requests(self) -> None:
@@ -186,16 +188,17 @@ class KeyedJob(ClockedJob):
 
     def _gather(self, piece: Batch, codes: Array) -> None:
         dtype = working_dtype(piece.X.dtype)
-        if self._waiting and (self._count + len(codes) > len(self._buffer) or dtype != self._buffer.dtype):
+        if self._waiting and (self._filled + len(codes) > len(self._buffer) or dtype != self._buffer.dtype):
             self._send()
         if dtype != self._buffer.dtype or not len(self._buffer):
             self._buffer = np.empty((_round_rows(piece.X), piece.X.shape[1]), dtype)
-        rows = self._buffer[self._count : self._count + len(codes)]
-        rows[:], self._count = piece.X, self._count + len(codes)
+        rows = self._buffer[self._filled : self._filled + len(codes)]
+        rows[:], self._filled = piece.X, self._filled + len(codes)
         self._waiting.append((replace(piece, X=rows), codes))
+        self._arrivals.append(time.monotonic())
 
     def _observe(self, batch: Batch, now: float) -> None:
-        self.counts.rows += len(batch.X)
+        self._count("rows", len(batch.X))
         if not self._plan.window.by_count:
             ticks = to_ticks(batch.times) if len(batch.X) else np.zeros(0, np.int64)
             ticks, pane = ticks[ticks <= horizon()], self._plan.window.pane
@@ -207,13 +210,13 @@ class KeyedJob(ClockedJob):
 
     def _send(self, hurry: bool = False, ending: bool = False) -> None:
         began, until = time.monotonic(), self._until
-        waiting, self._waiting, self._count = self._waiting, [], 0
-        scoring = bool(waiting) and self._outputs.wanted("scores")
+        waiting, self._waiting, self._filled = self._waiting, [], 0
+        scoring = bool(waiting) and (self._outputs.wanted("scores") or self._plan.watch is not None)
         crossed = bool(list(self._timeline.close(until)))
         places, shares = self._dealt(waiting)
         orders = Orders(until, crossed, hurry, ending, scoring)
         replies: list[Reply] = side_by_side(
-            lambda pair: pair[0].call("take", pair[1], orders), zip(self._residents, shares, strict=True)
+            lambda pair: pair[0].call("run_round", pair[1], orders), zip(self._residents, shares, strict=True)
         )
         self._publish(shares, replies)
         self._deliver([batch for batch, _ in waiting], places, replies)
@@ -238,6 +241,7 @@ class KeyedJob(ClockedJob):
             new = {key: starts[key] for key in sizes if key in starts}
             rebaseline = [key for key in asked if group_of(key) % len(places) == worker]
             rows = self._buffer.take(own, axis=0)
+            self.crew.meter.dealt(worker, len(rows))
             shares.append(Share(sizes, rows, None if times is None else times[own], new, rebaseline))
         return places, shares
 
@@ -265,9 +269,8 @@ class KeyedJob(ClockedJob):
                 own[:] = self._by_key[key].renumbered(own)
         for key, models in zip(made, published, strict=True):
             self._by_key[key].forget_older()
-            self.counts.models += len(models)
             for model in models:
-                self._outputs.send("models", model)
+                self._announce(model)
 
     def _deliver(self, batches: list[Batch], places: list[Array], replies: list[Reply]) -> None:
         parts = [reply.scores for reply in replies if reply.scores is not None]
@@ -277,16 +280,19 @@ class KeyedJob(ClockedJob):
         for own, reply in zip(places, replies, strict=True):
             for channel, found in reply.aside.items():
                 aside[channel][own[np.concatenate([own[:0], *found])]] = True
-        self.counts.late += int(aside["late"].sum())
-        self.counts.rejected += int(aside["rejected"].sum())
+        self._count("late", int(aside["late"].sum()))
+        self._count("rejected", int(aside["rejected"].sum()))
         aside, start = {name: rows for name, rows in aside.items() if rows.any() and self._outputs.wanted(name)}, 0
         for batch in batches:
             span = slice(start, start := start + len(batch.X))
             for channel, chosen in aside.items():
                 if chosen[span].any():
                     self._outputs.send(channel, rows_of(batch, chosen[span]))
-            if scores is not None:
+            if scores is not None and self._outputs.wanted("scores"):
                 labels = {name: getattr(batch, name) for name in ("times", "ids", "partition", "keys")}
                 self._outputs.send("scores", ScoredBatch(**vars(scores.of(span)), **labels))
+            self.crew.meter.passed(self._arrivals.popleft(), batch.times)
+        if scores is not None:
+            self.crew.meter.scored(scores)
         for event in (event for reply in replies for event in reply.events) if self._outputs.wanted("events") else ():
             self._outputs.prepare_event(event)()

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from hybridpca.cluster.metered import MeteredWorkers
 from hybridpca.cluster.workers import Ref, Workers
+from hybridpca.core.meter import NO_METER, Meter
 from hybridpca.errors import HybridPCAError
 
 Result = TypeVar("Result")
@@ -27,8 +29,9 @@ def in_lane() -> bool:
 class Crew:
     """A job's workers, its lanes, and the failure that they share."""
 
-    def __init__(self, workers: Workers) -> None:
-        self.workers = workers
+    def __init__(self, workers: Workers, meter: Meter = NO_METER) -> None:
+        self.workers: Workers = MeteredWorkers(workers, meter) if meter else workers
+        self.meter = meter
         self.failure: BaseException | None = None
         self._lanes: list[Lane] = []
         self._closing = threading.Lock()

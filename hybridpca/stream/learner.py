@@ -75,11 +75,13 @@ class Learner:
         plan.spec.most_components(width)
         self._plan = plan
         self._features = features
-        self._workers = crew.workers
+        self._workers, self.meter = crew.workers, crew.meter
         self._publish = publish
         window = plan.window
         most_rows = window.size if window.by_count and not plan.decay else math.inf
-        site = self._site = Site(crew.workers, groups, width, plan.spec, window.size // window.pane, most_rows)
+        site = self._site = Site(
+            crew.workers, groups, width, plan.spec, window.size // window.pane, most_rows, crew.meter
+        )
         # A row may get its gaps from those before it.
         site.expects_gaps = plan.spec.lags > 0
         self.lane = crew.lane("models", _QUEUED_WINDOWS)

@@ -1,6 +1,7 @@
 """A live job: micro-batches in; models, scores and late rows out."""
 
 import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -47,9 +48,10 @@ class LiveJob(ClockedJob):
 
     def accept(self, item: Any, receipt: Callable[[], None] | None = None) -> None:
         """Take one batch. `receipt` is called once its scores and all its windows' models have gone out."""
+        arrived = time.monotonic()
         with self._lock:
             self.crew.raise_failure()
-            batch = self._intake.check(item)
+            batch, self._arrived = self._intake.check(item), arrived
             # Folding reads every value, so it serves as the check too.
             folded = None if (held := isinstance(batch.X, HeldRows)) else self._fold_whole(batch)
             incomplete = batch.X.incomplete if held else folded is None and has_gaps(batch.X)
@@ -59,6 +61,8 @@ class LiveJob(ClockedJob):
                 self._learner.expect_gaps()
             with self._working() as now:
                 self._take(batch, now, receipt, folded)
+            if len(batch.X) and not self._outputs.wanted("scores"):
+                self.crew.meter.passed(arrived, batch.times)
 
     def poll_requests(self) -> None:
         if self._monitor is not None:
@@ -69,7 +73,7 @@ class LiveJob(ClockedJob):
         if self._intake.settled and self.crew.failure is None and self._lock.acquire(blocking=False):
             try:
                 with self._working() as now:
-                    until = self._reached if self._plan.window.by_count else self._watermark.advance(now) + 1
+                    until = self._reached if self._plan.window.by_count else self._advanced_watermark(now) + 1
                     # While the workers are busy, rows are better gathered into larger blocks.
                     if self._scores.scorer.idle:
                         self._feeder.score_waiting({})
@@ -129,9 +133,7 @@ class LiveJob(ClockedJob):
             self._scores.scorer.afterwards(self._outputs.prepare_event(event))
 
     def _publish(self, model: Model) -> Model:
-        published = self._versions.publish(model)
-        self.counts.models += 1
-        self._outputs.send("models", published)
+        self._announce(published := self._versions.publish(model))
         return published
 
     def _ticks(self, batch: Batch) -> Array:
@@ -161,7 +163,7 @@ class LiveJob(ClockedJob):
         else:
             ticks, newest = self._ticks_to_learn(batch, ticks) if count else (ticks, None)
             until = self._observe_newest(batch, newest, now)
-        self.counts.rows += count
+        self._count("rows", count)
         start, earliest_left = 0, None
         while start < count:
             stop = start + self._piece_rows(batch.X, start, int(ticks[start]))
@@ -189,8 +191,8 @@ class LiveJob(ClockedJob):
         late, rejected = ticks < earliest, ticks > latest
         if rejected.any() and not self.counts.rejected:
             log.warning("Rows stamped over an hour ahead of the clock are not learned. Are the times in UTC?")
-        self.counts.late += int(late.sum())
-        self.counts.rejected += int(rejected.sum())
+        self._count("late", int(late.sum()))
+        self._count("rejected", int(rejected.sum()))
         aside: dict[Channel, Array] = {"late": late, "rejected": rejected}
         for channel, chosen in aside.items():
             if chosen.any() and self._outputs.wanted(channel):
@@ -214,12 +216,14 @@ class LiveJob(ClockedJob):
         if self._plan.spec.lags:
             rows, unready = self._lagger.lag(rows, piece.partition, piece.keys)
         unlearned = unready
-        labels = Labels(len(rows), piece.times, piece.ids, piece.partition, unready) if wanted else None
+        labels = Labels(len(rows), piece.times, piece.ids, piece.partition, unready, self._arrived) if wanted else None
         self._learner.refresh.count(int(np.count_nonzero(ticks != UNLEARNED)))
         if self._monitor and (verdict := self._judge(self._monitor, piece, rows, ticks, unready)):
             self._feeder.score_waiting({})
             if labels is not None:
                 self._scores.pass_on(verdict.scores, labels)
+            else:
+                self.crew.meter.scored(verdict.scores)
             labels, doubted, unlearned = None, verdict.doubted, ~(verdict.learned | verdict.doubted)
         ticks = np.where(unlearned, UNLEARNED, ticks) if unlearned.any() else ticks
         if isinstance(rows, HeldRows):
@@ -256,7 +260,8 @@ class LiveJob(ClockedJob):
         if (model := self._scores.ready_model()) is None:
             return None
         known = Rows(rows.__getitem__, ticks, stamps, unready, piece.partition, piece.keys)
-        return monitor.judge(model, scored(model, rows), known)
+        with self.crew.meter.timing("monitor"):
+            return monitor.judge(model, scored(model, rows), known)
 
     def _advance(self, until: int) -> None:
         learner, until = self._learner, min(until, self._to_come)

@@ -46,6 +46,7 @@ class LiveScores:
         self._learner = learner
         self._versions = versions
         self._emit = emit
+        self._meter = crew.meter
         self._width = plan.output_width(features)
         self._first_rows: list[Array] = []
         self._first_count = 0
@@ -124,7 +125,9 @@ class LiveScores:
         scores = assemble(parts, places, self._width)
         scores = silenced(scores, np.concatenate([batch.unready for batch in labels]))
         start = 0
-        for count, times, ids, partition, _ in labels:
+        for count, times, ids, partition, _, arrived in labels:
             columns = vars(scores.of(slice(start, start + count)))
             self._emit(ScoredBatch(**columns, times=times, ids=ids, partition=partition))
+            self._meter.passed(arrived, times)
             start += count
+        self._meter.scored(scores)

@@ -45,6 +45,8 @@ class MonitoredReplay(Replay):
             )
 
         verdict = monitor.judge(model.result(), scores, Rows(values, ticks, stamps, np.arange(len(ticks)) < quiet))
+        if self._score is None:
+            self._learner.meter.scored(verdict.scores)
         pane, tasks = self._learner.panes.at(int(ticks[0])), []
         if len(chosen := np.flatnonzero(verdict.learned)):
             tasks += pane.learned.add(block.worker, block.rows, rows.start + chosen, len(chosen))

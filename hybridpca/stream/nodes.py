@@ -9,6 +9,7 @@ from streamz import Sink, Stream
 
 from hybridpca.cluster.routing import ROUTERS
 from hybridpca.cluster.workers import ClusterSpec
+from hybridpca.core.meter import NO_METER, Meter
 from hybridpca.core.model import Model
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import SettingError, require_choice, require_count
@@ -20,7 +21,7 @@ from hybridpca.stream.follow_nodes import follow, followed_source
 from hybridpca.stream.keyed_job import KeyedJob
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.outputs import Counts
-from hybridpca.stream.plan import WatchOptions, for_each_key, make_plan
+from hybridpca.stream.plan import WatchOptions, for_each_key, make_plan, meter_store
 from hybridpca.stream.pushed import Pushed, Work
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.window import Span, Window
@@ -74,6 +75,7 @@ class windowed_pca(Stream):
         lags: put this many earlier rows of its key, or else its partition, beside each row.
         align: rotate each model's output to match the previous model's.
         model_per_key: give each of the batches' `keys` its own windows, models and alarms.
+        metrics: a `Metrics`, which serves what this node does to Prometheus.
         partitions: without `rescale`, how many partitions to wait for. By default, those seen so far.
         The others are as for `HybridPCA`.
 
@@ -110,6 +112,7 @@ class windowed_pca(Stream):
         lags: int = 0,
         align: bool = False,
         model_per_key: bool = False,
+        metrics: Meter | None = None,
         random_state: int | None = None,
         partitions: int | None = None,
         stream_name: str | None = None,
@@ -133,6 +136,8 @@ class windowed_pca(Stream):
             lags=lags,
             align=align,
         )
+        if not isinstance(metrics, Meter | None):
+            raise SettingError(f"metrics is {metrics!r}, but must be a Metrics, such as hybridpca.Metrics(9464).")
         watch = WatchOptions(accept_after, smooth)
         if not monitor and watch != WatchOptions():
             raise SettingError("accept_after or smooth was given, but they only concern monitoring. Add monitor=True.")
@@ -147,10 +152,11 @@ class windowed_pca(Stream):
             if dealer is not None:
                 raise SettingError("partitions was given to both rescale and windowed_pca. Give it to rescale only.")
         cluster = dealer.cluster if dealer and method != "hashing" else ClusterSpec(workers=0)
-        work = Work(plan, cluster, dealer.routing if dealer else "rescale")
+        work = Work(plan, cluster, dealer.routing if dealer else "rescale", metrics or NO_METER)
+        self.work = work
         self._host: Pushed | follow
         if source is None:
-            crew = Crew(cluster.open())
+            crew = Crew(cluster.open(), work.meter)
         else:
             source.attach(self, work)
         super().__init__(upstream, stream_name=stream_name)
@@ -232,7 +238,7 @@ class sink_to_snapshots(Sink):
         self._store.check_writable()
         self._numbers = upstream.versions if isinstance(upstream, windowed_pca) else None
         if self._numbers is not None and self._numbers.store is None:
-            self._numbers.store = self._store
+            self._numbers.store = meter_store(self._store, upstream.work.meter, upstream.work.plan)
         super().__init__(upstream, stream_name=stream_name)
 
     def update(self, x: Model, who: Any = None, metadata: Any = None) -> Any:

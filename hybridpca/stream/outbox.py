@@ -64,7 +64,7 @@ class Outbox:
     def __init__(
         self, to: Destinations, labelling: Labelling, crew: Crew, job: str, partitions: int, give_up: threading.Event
     ) -> None:
-        self._labelling = labelling
+        self._labelling, self._meter = labelling, crew.meter
         self._lane = crew.lane("outputs", _QUEUED_TABLES, always_behind=True)
         self._gathered: list[tuple[ScoredBatch, slice]] = []
         self._values = 0
@@ -135,7 +135,8 @@ class Outbox:
         columns = zip(*(vars(batch.of(new)).values() for batch, new in batches), strict=True)
         scores = VersionedScores(*map(np.concatenate, columns))
         output = OutputRows(scores.components.shape[1], self._labelling.alarms)
-        self._outlets["rows"].write(output.table(labels.combine_chunks(), scores))
+        with self._meter.timing("output"):
+            self._outlets["rows"].write(output.table(labels.combine_chunks(), scores))
 
     def _labels(self, batch: ScoredBatch, chosen: slice | Array) -> pa.Table:
         columns = Ids.of(batch.ids)[chosen].arrow_columns()

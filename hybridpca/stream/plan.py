@@ -6,12 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 from hybridpca.core.features import Features
 from hybridpca.core.hashing import hashing_model
+from hybridpca.core.meter import Meter
 from hybridpca.core.model import Model
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import SettingError, require_count
 from hybridpca.store.snapshots import Store
 from hybridpca.stream.incidents import require_smoothing
-from hybridpca.windows.window import Span, Window
+from hybridpca.windows.window import TICKS_PER_SECOND, Span, Window
 
 HASHING_HAS_NO_KEYS = "Hashing learns nothing, so it has no model for each key. Use the method pca, or one model."
 
@@ -119,6 +120,13 @@ def for_each_key(plan: Plan | HashingPlan, inits: Store | None = None) -> Plan:
     if isinstance(plan, HashingPlan):
         raise SettingError(HASHING_HAS_NO_KEYS)
     return replace(plan, keyed=Keyed(inits))
+
+
+def meter_store(store: Store, meter: Meter, plan: Plan | HashingPlan | None) -> Store:
+    store.folder.meter = meter
+    if isinstance(plan, Plan):
+        meter.expect("snapshot", None if plan.window.by_count else plan.window.slide / TICKS_PER_SECOND)
+    return store
 
 
 def use_of_times(plan: Plan | HashingPlan | None) -> Literal["used", "needed"]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hybridpca.cluster.routing import make_router
 from hybridpca.cluster.workers import ClusterSpec
+from hybridpca.core.meter import NO_METER, Meter
 from hybridpca.stream import loops
 from hybridpca.stream.hashing_job import HashingJob
 from hybridpca.stream.keyed_job import KeyedJob
@@ -34,6 +35,7 @@ class Work(NamedTuple):
     plan: Plan | HashingPlan
     cluster: ClusterSpec
     routing: str
+    meter: Meter = NO_METER
 
 
 class Pushed:
@@ -54,7 +56,7 @@ class Pushed:
                 self.job = make(crew, self._outputs)
             else:
                 parts = node.versions, self._outputs, self._stopped
-                self.job = RetainingJob(crew, lambda: Crew(work.cluster.open()), make, *parts)
+                self.job = RetainingJob(crew, lambda: Crew(work.cluster.open(), work.meter), make, *parts)
         self._flushed = False
         self._unheard: deque[Exception] = deque(maxlen=1)
         self._queues = loops.Queues(self._unheard.append)

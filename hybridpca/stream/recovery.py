@@ -73,11 +73,14 @@ class Recovery(Attempts):
     def __init__(self, store: Store, options: RecoveryOptions, stop: threading.Event) -> None:
         super().__init__(stop)
         self.store = store
-        self.checkpoints = Checkpoints(store.folder, options.checkpoint_codec)
+        self.checkpoints = Checkpoints(store.folder.for_checkpoints(), options.checkpoint_codec)
         self.every = seconds_of("checkpoint_every", options.checkpoint_every)
         self.start: State = {}
         self._resume = options.resume
         self._excused = False
+
+    def expect_checkpoints(self) -> None:
+        self.store.folder.meter.expect("checkpoint", self.every)
 
     def claim(self, plan: Plan | HashingPlan | None, settings: State, begin: Callable[[], State]) -> None:
         """Take the store over, to go on with the job that it holds, or else with a new one that `begin` starts."""
@@ -88,7 +91,7 @@ class Recovery(Attempts):
         elif found and not _may_start_over(found.start, settings, init, self.store.latest()):
             found = None
         source = found.start["source"] if found else begin()
-        self.store.folder.give_up = self.stop
+        self.store.folder.give_up = self.checkpoints.folder.give_up = self.stop
         self.checkpoints.take_over()
         if found:
             self.start, self.under_way = found.start, found.state is not None

@@ -139,6 +139,42 @@ def test_a_json_field_that_comes_late_is_pointed_out(tmp_path):
     np.testing.assert_array_equal(read(path, include=("d",))[0][:, 3], [np.nan] * 200 + [1.5] * 100)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("follow", [[], ["--follow", "--until-caught-up"]])
+def test_a_file_that_does_not_show_its_decimal_mark_has_that_of_the_others(tmp_path, order, follow):
+    (tmp_path / "in").mkdir()
+    for name, text in zip(("1.csv", "2.csv"), ["1,5;2.950\n2,5;3.010\n", "1;2.990\n4;3.050\n"][::order], strict=True):
+        written(tmp_path / "in", name, "a;b\n" + text)
+    command("run", tmp_path / "in", *follow, "--window", "4rows", "--components", 1, "--store", tmp_path / "store")
+    np.testing.assert_allclose(load_model(tmp_path / "store").mean, [2.25, 3000])
+
+
+@pytest.mark.parametrize("follow", [[], ["--follow", "--until-caught-up"]])
+def test_later_files_settle_what_a_short_first_one_does_not(tmp_path, follow):
+    (tmp_path / "in").mkdir()
+    times = pd.date_range("2026-04-02", periods=300, freq="2h").strftime("%d/%m/%Y %H:%M")
+    frame = FRAME.assign(time=times, id=[f"r{n}" for n in range(300)])
+    frame[:3].to_csv(tmp_path / "in/1.csv", index=False)
+    frame[3:].to_csv(tmp_path / "in/2.csv", index=False)
+    said = command("run", tmp_path / "in", *follow, "--window", "7d", "--store", tmp_path / "store")
+    assert "Time: 'time', day-first" in said and "Leaving out 'id'" in said
+    said = command("score", tmp_path / "in/1.csv", "--store", tmp_path / "store", "--out", tmp_path / "out.csv")
+    assert "Leaving out 'time': its times are unclear" in said and "--time-format day-first" in said
+
+
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.binary(), pa.large_binary(), pa.large_string()], ids=str)
+def test_ids_and_keys_of_any_text_type_stay_text_in_a_spreadsheet(tmp_path, kind):
+    labels = {"id": [f"=r{n}" for n in range(300)], "pump": ["=1+1", "@b"] * 150}
+    table = pa.table(dict(FRAME) | {name: pa.array(values).cast(kind) for name, values in labels.items()})
+    with pa.ipc.new_file(tmp_path / "rows.arrow", table.schema) as writer:
+        writer.write_table(table)
+    options = ["--id-column", "id", "--model-per", "pump", "--window", "50rows", "--store", tmp_path / "store"]
+    command("run", tmp_path / "rows.arrow", *options, "--out", tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv")[["id", "pump"]].to_dict("list") == {
+        name: [f"'{value}" for value in values] for name, values in labels.items()
+    }
+
+
 def test_names_match_in_any_case_and_order_across_files_and_against_a_model(tmp_path):
     FRAME[:100].to_csv(tmp_path / "1.csv", index=False)
     FRAME[100:].rename(columns=str.upper).iloc[:, ::-1].to_excel(tmp_path / "2.xlsx", index=False)

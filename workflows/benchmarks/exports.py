@@ -29,15 +29,19 @@ def rows_table(X, order=None, **more):
     return pa.table({"time": times.astype("datetime64[ms]"), **more, **{f"f{n}": x for n, x in enumerate(X.T)}})
 
 
-def timed_command(*words):
+def timed_python(*words):
     """Seconds, start-up included, and the peak memory in bytes."""
+    began, job = time.perf_counter(), [sys.executable, *map(str, words)]
+    with subprocess.Popen(job, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        with peak_growth(process.pid) as peak:
+            said = process.stderr.read()
+        assert process.wait() == 0, said
+    return time.perf_counter() - began, peak[0]
+
+
+def timed_command(*words):
     with tempfile.TemporaryDirectory() as store:
-        began, job = time.perf_counter(), [sys.executable, "-m", "hybridpca", *map(str, words), "--store", store]
-        with subprocess.Popen(job, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
-            with peak_growth(process.pid) as peak:
-                said = process.stderr.read()
-            assert process.wait() == 0, said
-        return time.perf_counter() - began, peak[0]
+        return timed_python("-m", "hybridpca", *words, "--store", store)
 
 
 def large_csv():

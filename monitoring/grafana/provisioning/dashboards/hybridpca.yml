@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: hybridpca
+    folder: hybridpca
+    folderUid: hybridpca
+    type: file
+    options: {path: /var/lib/grafana/dashboards}
