@@ -106,6 +106,7 @@ def test_a_streamz_script(metrics, clients, tmp_path, workers, options):
     assert found["scored_error_total"] == pytest.approx(sum(np.nansum(batch.spe) for batch in scores))
     assert found["latency_seconds_count"] == len(scores) and found["stage_seconds_count snapshot"] == len(models)
     assert found["state_interval_seconds snapshot"] == 500 and found["state_age_seconds snapshot"] < 30
+    assert found["row_age_seconds_sum"] / len(scores) == pytest.approx(time.time() - seconds(1500).astype(int), abs=200)
     learned = sum(value for name, value in found.items() if name.startswith("worker_rows_total"))
     assert learned >= sum(model.n_samples for model in models) > 2500
 

@@ -21,24 +21,27 @@ def scraped_stream(X, **options):
 
     def scrape():
         while not finished.wait(1):
-            urllib.request.urlopen(f"http://127.0.0.1:{metrics.port}/metrics").read()
+            urllib.request.urlopen(f"http://127.0.0.1:{served.port}/metrics").read()
 
-    metrics, scraper = Metrics(0), threading.Thread(target=scrape)
+    served, scraper = Metrics(0), threading.Thread(target=scrape)
     scraper.start()
-    stream(X, Window("1min"), metrics=metrics, **options)
+    stream(X, Window("1min"), metrics=served, **options)
     finished.set()
     scraper.join()
     # The server takes up to half a second to notice.
-    threading.Thread(target=metrics.close).start()
+    threading.Thread(target=served.close).start()
 
 
-def observing():
+def metrics():
     for width, rows, passes in ((1200, 200_000, 3), (50, 2_000_000, 2)):
         X, options = generated(rows, width), {"scored": True, "passes": passes}
         jobs = {"without": partial(stream, X, Window("1min")), "with metrics": partial(scraped_stream, X)}
         rates = race({name: (rows * passes, partial(job, **options)) for name, job in jobs.items()}, rounds=7)
         table(f"A scored stream of {width:,} features, in batches of 256 rows", rates, "without")
         verdict("The cost in percent", 100 * (1 - rates["with metrics"] / rates["without"]), 2, most=True)
+
+
+def report():
     with tempfile.TemporaryDirectory() as name:
         rows, store, scores, page = (Path(name, part) for part in ("rows.parquet", "store", "out.parquet", "page.html"))
         X = generated(10_000_000, 20)
