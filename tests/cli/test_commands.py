@@ -189,7 +189,9 @@ def test_ctrl_c_stops_cleanly(frame, tmp_path):
 def test_the_demo_catches_its_planted_fault(tmp_path):
     said = python("-m", "hybridpca", "demo", cwd=tmp_path).stdout
     assert "Alarms: 100.0% of the faulty rows" in said
-    assert len(Store(tmp_path / "hybridpca-demo").versions()) == 11
+    # Of the 11 windows, one closes during the fault and the last is only half there.
+    assert len(Store(tmp_path / "hybridpca-demo").versions()) == 9
+    assert "x17" in (tmp_path / "hybridpca-demo" / "report.html").read_text()
 
 
 REPRODUCE = """
