@@ -3,13 +3,15 @@ PYTHON ?= python3
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool) 2>/dev/null)))
 BIN := .venv/bin
 WITH_SERVERS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.servers/bin"
+MISSING_SERVERS := $(strip $(foreach name,minio redis-server,\
+	$(if $(shell command -v $(name) 2>/dev/null)$(wildcard .servers/bin/$(name)),,$(name))))
 
-.PHONY: demo test lint bench faults soak servers clean
+.PHONY: demo test lint bench faults soak proto servers clean
 
 demo: .venv/installed
 	$(BIN)/hybridpca demo
 
-test: lint servers
+test: lint servers .venv-feast/installed
 	$(WITH_SERVERS) $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 faults soak: .venv/installed-test servers
@@ -25,13 +27,17 @@ lint: .venv/installed-test
 bench: .venv/installed-bench servers
 	$(WITH_SERVERS) env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m workflows.benchmarks $(ARGS)
 
+proto: .venv/installed-test
+	cd hybridpca/serving && ../../$(BIN)/python -m grpc_tools.protoc -I. --descriptor_set_out=hybridpca.binpb hybridpca.proto
+
 servers:
-ifneq ($(shell command -v minio 2>/dev/null)$(wildcard .servers/bin/minio),)
+ifeq ($(MISSING_SERVERS),)
 	@:
 else ifneq ($(CONDA),)
-	"$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/.servers" --override-channels --channel conda-forge minio-server
+	"$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/.servers" --override-channels --channel conda-forge \
+		minio-server redis-server
 else
-	@echo "No micromamba, mamba or conda was found, so the tests that need MinIO will skip."
+	@echo "No micromamba, mamba or conda was found, so the tests that need MinIO or Redis will skip."
 endif
 
 $(BIN)/python:
@@ -46,5 +52,13 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@ .venv/installed
 
+# Feast needs older releases of pandas and others. This environment has those, and takes the rest from .venv.
+.venv-feast/installed: .venv/installed-test
+	$(BIN)/python -m venv .venv-feast
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.venv-feast/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
+	.venv-feast/bin/python -m pip install --quiet --no-compile --editable ".[feast]"
+	touch $@
+
 clean:
-	rm -rf .venv .servers .kafka .debian hybridpca-demo
+	rm -rf .venv .venv-feast .servers .kafka .debian hybridpca-demo

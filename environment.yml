@@ -25,12 +25,13 @@ dependencies:
   - s3fs>=2026.9,<2028
   - scikit-learn>=1.7,<2
   - scipy>=1.15,<2
-  - tenacity>=9,<10
+  - tenacity>=8.5,<10
   - threadpoolctl>=3.5,<4
   # The servers that the tests start. Maven fetches the Kafka broker.
   - maven
   - minio-server
   - openjdk>=17
+  - redis-server
   - pip
   # pip adds the test tools and Grafana's libraries, and streamz and python-calamine, whose conda-forge builds are too old.
   - pip:

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from hybridpca.errors import HybridPCAError
     from hybridpca.estimator import HybridPCA
     from hybridpca.observe.metrics import Metrics
+    from hybridpca.serving.live_model import LiveModel
+    from hybridpca.serving.onnx_export import to_onnx
+    from hybridpca.store.rollback import release_pin, roll_back
     from hybridpca.store.snapshots import load_model, save_model
     from hybridpca.stream.incidents import Incident, NewNormal
     from hybridpca.stream.nodes import Batch, ScoredBatch
@@ -21,6 +24,7 @@ _HOMES = {
     "HybridPCA": "estimator",
     "HybridPCAError": "errors",
     "Incident": "stream.incidents",
+    "LiveModel": "serving.live_model",
     "NewNormal": "stream.incidents",
     "Metrics": "observe.metrics",
     "Model": "core.model",
@@ -28,8 +32,11 @@ _HOMES = {
     "Scores": "core.scoring",
     "Window": "windows.window",
     "load_model": "store.snapshots",
+    "release_pin": "store.rollback",
     "rescale_groups": "cluster.routing",
+    "roll_back": "store.rollback",
     "save_model": "store.snapshots",
+    "to_onnx": "serving.onnx_export",
 }
 
 __all__ = [
@@ -37,6 +44,7 @@ __all__ = [
     "HybridPCA",
     "HybridPCAError",
     "Incident",
+    "LiveModel",
     "Metrics",
     "Model",
     "NewNormal",
@@ -44,8 +52,11 @@ __all__ = [
     "Scores",
     "Window",
     "load_model",
+    "release_pin",
     "rescale_groups",
+    "roll_back",
     "save_model",
+    "to_onnx",
 ]
 
 

@@ -4,12 +4,17 @@ from collections.abc import Collection
 from importlib.util import find_spec
 from numbers import Integral
 
+from hybridpca.redaction import redacted
+
 
 class HybridPCAError(Exception):
     """Base of every error that hybridpca raises on purpose."""
 
     # Whether the cause may go away by itself, so that a job with checkpoints tries again.
     passing = False
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redacted(message))
 
 
 class SettingError(HybridPCAError, ValueError):
@@ -58,6 +63,18 @@ class BrokerOutageError(BrokerError):
     """Kafka cannot be reached, or has given up a transaction."""
 
     passing = True
+
+
+class RedisError(HybridPCAError):
+    """Redis cannot be reached, or refuses a request."""
+
+
+class FeastError(HybridPCAError):
+    """Feast refuses a request, or cannot reach its store."""
+
+
+class ServiceError(HybridPCAError):
+    """A `hybridpca serve` cannot be reached, or refuses a request."""
 
 
 class GrafanaError(HybridPCAError):

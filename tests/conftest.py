@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.servers import Kafka, Minio
+from tests.servers import ROOT, Kafka, Minio, Redis
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -13,6 +13,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Test processes share the cores, and threads of OpenBLAS that wait for one another then run many times slower.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def two_threads(monkeypatch):
+    """The package's own threads still divide the work."""
+    from hybridpca.core import blas_threads
+
+    real = blas_threads.current
+    monkeypatch.setattr(blas_threads, "current", lambda: real() if blas_threads._holders else max(real(), 2))
 
 
 def unavailable(reason):
@@ -46,10 +57,10 @@ def chromium():
     return program("chromium")
 
 
-def started(kind, folder):
+def started(kind, folder, **options):
     if reason := kind.lack():
         unavailable(reason)
-    return kind(folder)
+    return kind(folder, **options)
 
 
 @pytest.fixture(scope="session")
@@ -68,6 +79,24 @@ def minio(minio_server):
 def bucket(minio_server):
     """The URL of a new bucket, and the storage options that reach it."""
     return minio_server.bucket(), minio_server.options
+
+
+@pytest.fixture
+def redis(tmp_path_factory):
+    with started(Redis, tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def feast_python():
+    """Feast holds pandas and others back, so it has an environment of its own."""
+    found = Path(os.environ.get("HYBRIDPCA_FEAST_PYTHON", ROOT / ".venv-feast/bin/python"))
+    return found if found.exists() else unavailable("`make test` makes the environment with Feast")
+
+
+@pytest.fixture
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")

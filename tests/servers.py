@@ -17,6 +17,7 @@ from urllib.parse import urlencode
 
 ROOT = Path(__file__).parent.parent
 KAFKA_JARS = ROOT / ".kafka"
+INSTALL = "`make test` installs it if micromamba, mamba or conda is there"
 
 
 def free_port():
@@ -100,12 +101,12 @@ class Prometheus(Server):
 class Minio(Server):
     @staticmethod
     def lack():
-        remedy = "`make test` installs it if micromamba, mamba or conda is there"
-        return None if shutil.which("minio") else f"minio is not on PATH; {remedy}"
+        return None if shutil.which("minio") else f"minio is not on PATH; {INSTALL}"
 
-    def __init__(self, folder):
+    def __init__(self, folder, env=None):
         address, key, secret = f"127.0.0.1:{free_port()}", "testkey", "testsecret123"
         offline = {"MINIO_UPDATE": "off", "MINIO_CALLHOME_ENABLE": "off", "MINIO_BROWSER": "off"}
+        offline |= env or {}
         command = ["minio", "server", folder / "data", "--address", address, "--certs-dir", folder / "certs", "--quiet"]
         super().__init__(command, folder / "log", {"MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": secret, **offline})
         self.options = {"endpoint_url": f"http://{address}", "key": key, "secret": secret}
@@ -129,6 +130,31 @@ class Minio(Server):
 
         s3fs.S3FileSystem(**self.options).mkdir(name := uuid.uuid4().hex)
         return f"s3://{name}"
+
+
+class Redis(Server):
+    """It keeps nothing through a restart."""
+
+    @staticmethod
+    def lack():
+        return None if shutil.which("redis-server") else f"redis-server is not on PATH; {INSTALL}"
+
+    def __init__(self, folder, *options, password=None):
+        import redis
+
+        self.port = free_port()
+        self.client = redis.Redis("127.0.0.1", self.port, password=password, retry=None)
+        plain = ["--bind", "127.0.0.1", "--port", self.port, "--save", "", "--appendonly", "no", "--dir", folder]
+        super().__init__(["redis-server", *plain, "--requirepass", password or "", *options], folder / "redis.log")
+
+    def ready(self):
+        import redis
+
+        with suppress(redis.ConnectionError):
+            return self.client.ping()
+
+    def url(self, name="pca"):
+        return f"redis://127.0.0.1:{self.port}/{name}"
 
 
 class Kafka(Server):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
 
 from hybridpca.cli.display import counted, notices
@@ -13,12 +13,14 @@ from hybridpca.core.model import Model
 from hybridpca.core.rows import listed
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import SettingError
+from hybridpca.redaction import shown
+from hybridpca.sinks.online import Online
 from hybridpca.sinks.outlets import Destination
 from hybridpca.sources.choices import Choices
 from hybridpca.sources.columns import Columns
 from hybridpca.sources.files import FileSource
 from hybridpca.sources.kafka_topic import is_kafka
-from hybridpca.store.folder import shown
+from hybridpca.store.mirror import mirrored
 from hybridpca.store.snapshots import Store
 from hybridpca.stream.plan import HashingPlan, Plan, WatchOptions, for_each_key, make_plan, meter_store
 from hybridpca.stream.recovery import Recovery, RecoveryOptions
@@ -33,8 +35,9 @@ def spec_of(settings: FitSettings, steady: bool) -> PCASpec:
     # Hashing cannot standardise, so there the default does not apply.
     standardize = settings.standardize and (settings.method != "hashing" or "standardize" in settings.model_fields_set)
     shared = {"method", "device", "whiten", "solver", "accuracy", "seed", "precision", "chunk_size", "max_components"}
-    shared |= {"limits", "false_alarm_rate", "lags", "align"}
-    return PCASpec(settings.components, standardize, steady=steady, **settings.model_dump(include=shared))
+    shared |= {"limits", "false_alarm_rate", "lags"}
+    align = isinstance(settings, RunSettings) and (bool(settings.online) if settings.align is None else settings.align)
+    return PCASpec(settings.components, standardize, steady=steady, align=align, **settings.model_dump(include=shared))
 
 
 def plan_of(settings: RunSettings) -> Plan | HashingPlan:
@@ -50,6 +53,13 @@ def plan_of(settings: RunSettings) -> Plan | HashingPlan:
 def choices_of(settings: Settings, model: Model | None, times: Literal["unused", "used", "needed"]) -> Choices:
     given = settings.model_dump(include=set(Choices._fields))
     given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    if isinstance(settings, RunSettings) and settings.entity not in (None, settings.model_per, settings.id_column):
+        if settings.id_column is not None:
+            raise SettingError(
+                f"--entity is {settings.entity!r}, but must be the column of --id-column or --model-per. "
+                "Leave out --id-column."
+            )
+        given["id_column"] = settings.entity
     return Choices(**given, model=model, times=times).checked()
 
 
@@ -77,10 +87,20 @@ def metered(settings: Settings) -> Iterator[Meter]:
         yield metrics
 
 
-def writable_store(settings: FitSettings, meter: Meter, plan: Plan | HashingPlan | None = None) -> Store:
-    store = meter_store(Store(settings.store, settings.storage_options, settings.keep), meter, plan)
+def writable_store(
+    settings: FitSettings, meter: Meter, plan: Plan | HashingPlan | None = None
+) -> AbstractContextManager[Store]:
+    store = meter_store(Store(settings.store, settings.storage_options, settings.keep, settings.redis), meter, plan)
     store.check_writable()
-    return store
+    return mirrored(store)
+
+
+def online_of(settings: Settings) -> Online | None:
+    if not isinstance(settings, RunSettings) or not (settings.online or settings.entity):
+        return None
+    if not settings.online:
+        raise SettingError("--entity was given, but it concerns only an online store. Add --online, or leave it out.")
+    return Online(settings.online, by_id=settings.entity not in (None, settings.model_per))
 
 
 def recovery_of(settings: RunSettings, store: Store, stop: threading.Event) -> Recovery:
@@ -90,9 +110,10 @@ def recovery_of(settings: RunSettings, store: Store, stop: threading.Event) -> R
 
 def destinations(settings: Settings) -> dict[str, Destination]:
     """The outputs that are asked for, by their settings' names."""
-    urls = {name: url for name in ("out", "events", "alarms", "dead_letters") if (url := getattr(settings, name, None))}
+    names = "out", "events", "alarms", "dead_letters", "offline"
+    urls = {name: url for name in names if (url := getattr(settings, name, None))}
     found = {
-        name: Destination(url, settings.storage_options, settings.kafka_options).check(alarms=name == "alarms")
+        name: Destination(url, settings.storage_options, settings.kafka_options).check(name)
         for name, url in urls.items()
     }
     seen = {Destination(url).place: "INPUT" for url in settings.inputs if is_kafka(url)}

@@ -9,8 +9,8 @@ import streamz
 from hybridpca.cli.display import counted, results
 from hybridpca.cli.reporting import write_report
 from hybridpca.core.model import Model
+from hybridpca.redaction import shown
 from hybridpca.sinks.files import FileSink
-from hybridpca.store.folder import shown
 from hybridpca.store.snapshots import load_model
 from hybridpca.stream.nodes import Batch, ScoredBatch
 from hybridpca.stream.output_rows import OutputRows

@@ -14,9 +14,9 @@ from hybridpca.core.meter import Meter
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Names
 from hybridpca.errors import SettingError
+from hybridpca.redaction import shown
 from hybridpca.sources.columns import Columns
 from hybridpca.sources.logs import LogOptions, open_log
-from hybridpca.store.folder import shown
 from hybridpca.stream.batch import Batch
 from hybridpca.stream.followed_job import FollowedJob, Job
 from hybridpca.stream.incidents import NewNormal
@@ -30,18 +30,21 @@ from hybridpca.stream.recovery import stopped_by_signals
 def follow(settings: RunSettings, meter: Meter) -> None:
     if len(settings.inputs) > 1:
         raise SettingError(f"There are {len(settings.inputs)} inputs, but a job follows one topic or folder. Give one.")
-    plan, found = common.plan_of(settings), common.destinations(settings)
-    store = common.writable_store(settings, meter, plan)
-    letters = found.get("dead_letters") or default_dead_letters(store)
-    to = Destinations(found.get("out"), found.get("alarms"), found.get("events"), letters)
-    options = LogOptions(**settings.model_dump(include=set(LogOptions._fields)))
-    log = open_log(settings.inputs[0], common.choices_of(settings, plan.init, use_of_times(plan)), options, to.urls)
-    screen, cluster = _Screen(log.label), common.cluster_of(settings)
-    with stopped_by_signals(threading.Event()) as stop:
+    plan, found, online = common.plan_of(settings), common.destinations(settings), common.online_of(settings)
+    if online is not None:
+        # A mistake must not wait for the first row.
+        online.open()
+    with common.writable_store(settings, meter, plan) as store, stopped_by_signals(threading.Event()) as stop:
+        letters = found.get("dead_letters") or default_dead_letters(store)
+        rows, alarms, events, offline = map(found.get, ("out", "alarms", "events", "offline"))
+        to = Destinations(rows, alarms, events, letters, offline, online)
+        options = LogOptions(**settings.model_dump(include=set(LogOptions._fields)))
+        log = open_log(settings.inputs[0], common.choices_of(settings, plan.init, use_of_times(plan)), options, to.urls)
+        screen, cluster = _Screen(log.label), common.cluster_of(settings)
         recovery = common.recovery_of(settings, store, stop)
         notices.print(f"Following {log.label}.{' Ctrl-C stops with a checkpoint.' * (not settings.until_caught_up)}")
         FollowedJob(log, plan, recovery, screen, cluster, settings.routing, to, settings.until_caught_up, meter).run()
-    screen.summarise(shown(letters.url))
+        screen.summarise(shown(letters.url))
 
 
 class _Screen:

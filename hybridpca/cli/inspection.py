@@ -10,7 +10,8 @@ from hybridpca.cli.display import counted, model_line, results
 from hybridpca.core.model import NO_LIMIT
 from hybridpca.core.rows import listed, numbered_names
 from hybridpca.core.summary import COMPONENT_COLUMNS, component_rows
-from hybridpca.store.folder import StorageOptions, shown
+from hybridpca.redaction import shown
+from hybridpca.store.folder import StorageOptions
 from hybridpca.store.format import describe
 from hybridpca.store.snapshots import Store
 
@@ -24,7 +25,7 @@ def show_store(url: str, key: str | None, version: int | None, as_json: bool, st
         summary = f"{shown(url)} holds {counted(len(keys), 'key')}: {listed(keys, _SHOWN_KEYS)}. See one with --key."
         click.echo(json.dumps({"keys": keys}, indent=2) if as_json else summary)
         return
-    snapshot, versions = store.read(version), store.versions()
+    snapshot, versions, pinned = store.read(version), store.versions(), store.pinned()
     model, facts = snapshot.model, describe(snapshot)
     names = model.feature_names or numbered_names(model.n_features)
     ratios = model.explained_variance_ratio
@@ -45,6 +46,7 @@ def show_store(url: str, key: str | None, version: int | None, as_json: bool, st
                     **figures,
                     **more,
                     "versions": versions,
+                    "pinned": pinned,
                 },
                 indent=2,
             )
@@ -54,7 +56,11 @@ def show_store(url: str, key: str | None, version: int | None, as_json: bool, st
     results.print(
         f"{store.folder.label} holds {counted(len(versions), 'version')}, from {versions[0]} to {versions[-1]}."
     )
+    if pinned is not None:
+        results.print(f"It is pinned to version {pinned}, until `hybridpca rollback --release`.")
     results.print(model_line(model))
+    if snapshot.copy_of is not None:
+        results.print(f"A rollback made it from version {snapshot.copy_of}.")
     if not model.n_components:
         return
     window = "all its input" if model.window_end is None else f"[{facts['window_start']}, {facts['window_end']})"

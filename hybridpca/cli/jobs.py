@@ -18,12 +18,14 @@ from hybridpca.cli.settings import AlarmSettings, FitSettings, RunSettings, Scor
 from hybridpca.core.meter import Meter
 from hybridpca.core.rows import listed
 from hybridpca.errors import SettingError
+from hybridpca.redaction import shown
+from hybridpca.sinks.online import OnlineRows, require_times
 from hybridpca.sinks.outlets import AlarmOutlet, Sink
 from hybridpca.sources.choices import Choices
 from hybridpca.sources.files import FileSource
 from hybridpca.sources.kafka_topic import is_kafka
 from hybridpca.sources.splits import Flaws
-from hybridpca.store.folder import filesystem, shown
+from hybridpca.store.folder import filesystem
 from hybridpca.store.snapshots import Store, load_model
 from hybridpca.store.state import State
 from hybridpca.stream.file_jobs import Outcome
@@ -31,9 +33,11 @@ from hybridpca.stream.file_run import FileRun
 from hybridpca.stream.incidents import require_smoothing
 from hybridpca.stream.keyed_files import KeyedFiles
 from hybridpca.stream.lanes import Crew
+from hybridpca.stream.offline_copy import copy_rows
 from hybridpca.stream.plan import HASHING_HAS_NO_KEYS, HashingPlan, Plan, use_of_times
 from hybridpca.stream.recovery import Attempts, Keeper, stopped_by_signals
 from hybridpca.stream.versions import Versions
+from hybridpca.windows.window import seconds_of
 
 
 def fit(settings: FitSettings, meter: Meter) -> None:
@@ -42,25 +46,26 @@ def fit(settings: FitSettings, meter: Meter) -> None:
         raise SettingError(HASHING_HAS_NO_KEYS)
     command = _Command(settings, meter, common.choices_of(settings, None, "unused"))
     spec.most_components(spec.lagged_width(command.source.width))
-    store = common.writable_store(settings, meter)
-    if spec.method == "hashing":
-        command.carry_out(lambda job, _: job.hash(HashingPlan(spec), store, None))
-    elif settings.model_per:
-        versions = Versions(None, store)
-        command.carry_out(lambda job, _: KeyedFiles.like(job).fit_each(spec, versions))
-    else:
-        command.carry_out(lambda job, _: job.fit(spec, store.publish))
+    with common.writable_store(settings, meter) as store:
+        if spec.method == "hashing":
+            command.carry_out(lambda job, _: job.hash(HashingPlan(spec), store, None))
+        elif settings.model_per:
+            command.carry_out(lambda job, _: KeyedFiles.like(job).fit_each(spec, Versions(None, store)))
+        else:
+            command.carry_out(lambda job, _: job.fit(spec, store.publish))
 
 
 def run(settings: RunSettings, meter: Meter) -> None:
     plan = common.plan_of(settings)
     command = _Command(settings, meter, common.choices_of(settings, plan.init, use_of_times(plan)), plan)
     width = plan.output_width(command.source.width)
-    if isinstance(plan, HashingPlan):
-        store = common.writable_store(settings, meter)
-        command.carry_out(lambda job, outputs: job.hash(plan, store, outputs.rows))
-    else:
-        _run_windows(settings, plan, command)
+    with common.writable_store(settings, meter, plan) as store:
+        if settings.offline:
+            command.copy_offline(seconds_of("checkpoint_every", settings.checkpoint_every))
+        if isinstance(plan, HashingPlan):
+            command.carry_out(lambda job, outputs: job.hash(plan, store, outputs.rows))
+        else:
+            _run_windows(settings, plan, store, command)
     if command.outcome.thin_windows:
         results.print(f"{counted(command.outcome.thin_windows, 'window')} had too few rows for a model.")
     if settings.out:
@@ -88,7 +93,7 @@ def score(settings: ScoreSettings, meter: Meter) -> None:
     results.print(f"Wrote {shown(settings.out)}.")
 
 
-def _run_windows(settings: RunSettings, plan: Plan, command: "_Command") -> None:
+def _run_windows(settings: RunSettings, plan: Plan, store: Store, command: "_Command") -> None:
     class Unfinished(Exception):
         """Keeps the outputs from appearing."""
 
@@ -111,16 +116,12 @@ def _run_windows(settings: RunSettings, plan: Plan, command: "_Command") -> None
         return False
 
     with stopped_by_signals(threading.Event()) as stop, command.summarised():
-        recovery, source = (
-            common.recovery_of(settings, common.writable_store(settings, command.meter, plan), stop),
-            command.source,
-        )
-        files = tuple((file.url if file.private else shown(file.path), file.version) for file in source.files)
+        recovery, source = common.recovery_of(settings, store, stop), command.source
         own = {
             "input": "files",
-            "files": files,
+            "files": source.identity,
             "features": source.columns.features.columns or source.columns.selection.features,
-            "out": settings.out is not None,
+            "out": bool(settings.out or settings.online),
         }
         recovery.claim(plan, command.choices.settings | own | {"init": shown(settings.init or "")}, dict)
         if not plan.keyed:
@@ -146,6 +147,10 @@ class _Command:
         self.source = _source(settings, choices)
         self._settings = settings
         self._to = common.destinations(settings)
+        self._online = common.online_of(settings)
+        if self._online is not None:
+            require_times(self.source.columns.selection.time is not None)
+            self._entity, self._features = self._online.entity(self.source.columns.selection), self._online.open()
         self._cluster = common.cluster_for_files(settings, self.source, plan)
         for name, destination in self._to.items():
             _refuse_overwriting_input(self.source, destination.url, settings, flag(name))
@@ -162,6 +167,13 @@ class _Command:
         with self.summarised():
             attempts.run(attempt)
 
+    def copy_offline(self, commit_seconds: float) -> None:
+        """By a name that the same files get again, whichever job reads them."""
+        source, name = self.source, uuid.uuid5(uuid.NAMESPACE_URL, repr(self.source.identity)).hex
+        with closing(self._to["offline"].outlet(name, "offline", None, 1, None)) as outlet:
+            copy_rows((split.read() for split in source.splits()), source.columns.features, outlet, commit_seconds)
+        results.print(f"The unreduced rows are in {shown(self._to['offline'].url)}.")
+
     @contextmanager
     def attempt(self, job: str) -> Iterator[tuple[FileRun, _Outputs]]:
         selection = self.source.columns.selection
@@ -174,7 +186,8 @@ class _Command:
             self._log = EventLog(sinks.get("events"), selection.time is not None, selection.key is not None)
             progress = stack.enter_context(progress_bars(self.source.size))
             crew = stack.enter_context(closing(Crew(self._cluster.open(), self.meter)))
-            yield FileRun(self.source, crew, progress, self.outcome, self._log.add), _Outputs(sinks.get("out"), alarms)
+            rows = OnlineRows(self._features, self._entity, sinks.get("out")) if self._online else sinks.get("out")
+            yield FileRun(self.source, crew, progress, self.outcome, self._log.add), _Outputs(rows, alarms)
             self._log.flush()
             if alarms is not None:
                 alarms.flush()
@@ -240,5 +253,7 @@ def _refuse_overwriting_input(source: FileSource, url: str, settings: Settings, 
     fs, path = filesystem(url, settings.storage_options)
     resolved = os.path.realpath if isinstance(fs, LocalFileSystem) else str
     for file in source.files:
+        if option == "--offline" and type(file.fs) is type(fs) and resolved(file.path).startswith(f"{resolved(path)}/"):
+            raise SettingError(f"--offline holds the input {file.label}, whose rows would repeat. Leave it out.")
         if type(file.fs) is type(fs) and resolved(file.path) == resolved(path):
             raise SettingError(f"{option} names the input {file.label}, which would be lost. Choose another name.")

@@ -6,7 +6,8 @@ from hybridpca.cli.display import results
 from hybridpca.errors import SettingError
 from hybridpca.observe.report import report_html
 from hybridpca.observe.report_data import digest_of
-from hybridpca.store.folder import StorageOptions, filesystem, reaching, shown
+from hybridpca.redaction import shown
+from hybridpca.store.folder import StorageOptions, filesystem, reaching
 from hybridpca.store.snapshots import Store
 
 

@@ -33,9 +33,32 @@ def _setting(description: str, metavar: str | None = None, **options: Any) -> An
     return Field(description=description, json_schema_extra={"metavar": metavar}, **options)
 
 
-class Settings(BaseModel):
+class Configured(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
+    # No flag: secrets do not belong on a command line.
+    storage_options: dict[str, Any] = Field({}, repr=False)
+    kafka_options: dict[str, str] = Field({}, repr=False)
+
+    @classmethod
+    def gather(cls, config: Path | None, flags: Mapping[str, object]) -> Self:
+        """Flags override the file. One file can serve several commands: each takes the keys it knows."""
+        from_file = _read_yaml(config) if config else {}
+        if any(name in flags for name in ("workers", "scheduler")):
+            from_file = {name: value for name, value in from_file.items() if name not in ("workers", "scheduler")}
+        try:
+            return cls.model_validate(
+                {name: value for name, value in from_file.items() if name in cls.model_fields} | dict(flags)
+            )
+        except ValidationError as error:
+            raise SettingError(" ".join(_explain(problem, flags, config) for problem in error.errors())) from None
+
+
+class Publishing(Configured):
+    redis: str | None = _setting("Also publish each model to redis://HOST:PORT/NAME.", "URL", default=None, repr=False)
+
+
+class Settings(Configured):
     inputs: Many = Field(min_length=1)
     store: str = _setting("Folder or URL of the model store, such as s3://bucket/pca.", "URL", min_length=1)
     time_column: str | None = _setting(
@@ -63,25 +86,9 @@ class Settings(BaseModel):
     scheduler: str | None = _setting("Run on this Dask cluster instead.", "ADDRESS", default=None)
     metrics_port: int | None = _setting("Serve metrics for Prometheus on this port.", "PORT", default=None)
     metrics_host: str = _setting("The address to serve them on.", "HOST", default="127.0.0.1")
-    # No flag: secrets do not belong on a command line.
-    storage_options: dict[str, Any] = {}
-    kafka_options: dict[str, str] = {}
-
-    @classmethod
-    def gather(cls, config: Path | None, flags: Mapping[str, object]) -> Self:
-        """Flags override the file. One file can serve several commands: each takes the keys it knows."""
-        from_file = _read_yaml(config) if config else {}
-        if any(name in flags for name in ("workers", "scheduler")):
-            from_file = {name: value for name, value in from_file.items() if name not in ("workers", "scheduler")}
-        try:
-            return cls.model_validate(
-                {name: value for name, value in from_file.items() if name in cls.model_fields} | dict(flags)
-            )
-        except ValidationError as error:
-            raise SettingError(" ".join(_explain(problem, flags, config) for problem in error.errors())) from None
 
 
-class FitSettings(Settings):
+class FitSettings(Publishing, Settings):
     method: Literal["pca", "hashing", "tsne"] = _setting(
         "Hashing is for the highest rates, and t-SNE for pictures.", "pca|hashing|tsne", default="pca"
     )
@@ -120,9 +127,18 @@ class RunSettings(FitSettings):
     slide: str | None = _setting("Step between windows.  [default: the size]", "SPAN", default=None)
     decay: float = _setting("Weight of the previous covariance in each new one.", "W", default=0.0)
     refresh_every: int | None = _setting("Also make a model every N rows between window ends.", "N", default=None)
-    align: bool = _setting("Rotate each model's output to match the previous model's.", default=False)
+    align: bool | None = _setting(
+        "Rotate each model's output to match the previous model's.  [default: with --online]", default=None
+    )
     init: str | None = _setting("Start from the latest model of this store.", "URL", default=None)
     out: str | None = _setting("Write the reduced rows to a .csv or .parquet name, or kafka://.", "URL", default=None)
+    online: str | None = _setting(
+        "Keep each entity's newest reduced row in redis:// or feast://.", "URL", default=None, repr=False
+    )
+    entity: str | None = _setting(
+        "Column of the entities for --online.  [default: that of --model-per or --id-column]", "NAME", default=None
+    )
+    offline: str | None = _setting("Add the unreduced rows to a Hudi table, or a .parquet name.", "URL", default=None)
     resume: bool = _setting("Go on from the store's checkpoint.", default=True)
     checkpoint_every: str = _setting("Time between checkpoints.", "SPAN", default="1min")
     checkpoint_codec: Literal["zstd", "lz4", "snappy", "none"] = _setting(
@@ -180,7 +196,7 @@ def missing(name: str) -> str:
 
 def storage_options(config: Path | None) -> dict[str, Any]:
     """For commands that need nothing else from the file."""
-    return Settings.gather(config, {"inputs": ["-"], "store": "-"}).storage_options
+    return Configured.gather(config, {}).storage_options
 
 
 def _read_yaml(config: Path) -> dict[str, Any]:

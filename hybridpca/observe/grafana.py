@@ -10,7 +10,7 @@ from grafana_api.grafana_face import GrafanaFace
 
 from hybridpca.errors import GrafanaError, SettingError
 from hybridpca.observe.dashboards import DATA_SOURCE_UID, dashboards
-from hybridpca.store.folder import shown
+from hybridpca.redaction import shown
 
 TOKEN_VARIABLE = "GRAFANA_TOKEN"
 

@@ -28,7 +28,8 @@ def report_html(store: Store, digest: Digest | None, scores_label: str | None = 
         page |= {"columns": summary.COMPONENT_COLUMNS, "components": summary.component_rows(model, _SHOWN_COMPONENTS)}
         page["scree"] = charts.image(2.8, charts.scree, model)
         page["loadings"] = charts.image(2.2 * charts.loading_rows(model), charts.loadings, model)
-        page["history"] = charts.image(2.8, charts.history, versions) if len(versions) > 1 else None
+        learned = [figures for figures in versions if figures["copy_of"] is None]
+        page["history"] = charts.image(2.8, charts.history, learned) if len(learned) > 1 else None
     if digest is not None:
         page |= {
             "digest": digest,
@@ -50,8 +51,9 @@ def _figures(store: Store, versions: list[int]) -> list[dict[str, Any]]:
     for version in versions:
         # A running job's retention may take it.
         with suppress(SnapshotError):
-            model = store.read(version).model
-            found.append({name: getattr(model, name) for name in _FIGURES})
+            snapshot = store.read(version)
+            figures = {name: getattr(snapshot.model, name) for name in _FIGURES}
+            found.append(figures | {"copy_of": snapshot.copy_of})
     return found
 
 

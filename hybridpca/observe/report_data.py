@@ -14,8 +14,9 @@ import pyarrow.dataset
 
 from hybridpca.core.rows import Array, listed
 from hybridpca.errors import InputError
+from hybridpca.redaction import shown
 from hybridpca.sinks.tables import readable, table_suffix
-from hybridpca.store.folder import StorageOptions, filesystem, reaching, shown
+from hybridpca.store.folder import StorageOptions, filesystem, reaching
 from hybridpca.store.keys import key_text
 
 STATISTICS = ("score", "spe", "t2")

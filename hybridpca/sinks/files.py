@@ -11,8 +11,9 @@ import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from hybridpca.errors import SettingError
+from hybridpca.redaction import shown
 from hybridpca.sinks.tables import TableWriter, table_suffix
-from hybridpca.store.folder import StorageOptions, filesystem, reaching, shown
+from hybridpca.store.folder import StorageOptions, filesystem, reaching
 
 
 class FileSink:

@@ -14,14 +14,16 @@ import pyarrow as pa
 
 from hybridpca.core.rows import Array, slabs
 from hybridpca.errors import SettingError
+from hybridpca.redaction import shown
 from hybridpca.sinks.alarm_lines import AlarmLines
 from hybridpca.sinks.files import FileSink
+from hybridpca.sinks.hudi import HudiOutlet
 from hybridpca.sinks.kafka import AlarmTopic, TopicOutlet
 from hybridpca.sinks.parts import PartsOutlet
 from hybridpca.sinks.tables import table_suffix
 from hybridpca.sources.feeds import Positions
 from hybridpca.sources.kafka_topic import KafkaOptions, Topic, is_kafka
-from hybridpca.store.folder import Folder, StorageOptions, filesystem, shown
+from hybridpca.store.folder import Folder, StorageOptions, filesystem
 
 _TRANSACTION_ROWS = 50_000
 
@@ -65,10 +67,15 @@ class Destination:
         """The same for two spellings of one URL."""
         return self.url.rstrip("/") if is_kafka(self.url) else filesystem(self.url, self.storage_options)[1]
 
-    def check(self, alarms: bool = False) -> Self:
-        if is_kafka(self.url):
+    def check(self, role: str) -> Self:
+        if role == "offline":
+            if is_kafka(self.url) or self.url.lower().endswith(".csv"):
+                raise SettingError(
+                    f"The offline store is {shown(self.url)}, but must be a Hudi table's folder, or end in .parquet."
+                )
+        elif is_kafka(self.url):
             Topic.at(self.url, self.kafka_options)
-        elif not alarms:
+        elif role != "alarms":
             table_suffix(self.url)
         elif self.url != "-" and ("://" in self.url or not self.url.endswith(".jsonl")):
             raise SettingError(
@@ -77,18 +84,20 @@ class Destination:
             )
         return self
 
-    def outlet(self, job: str, role: str, key: str | None, partitions: int, give_up: threading.Event) -> Outlet:
+    def outlet(self, job: str, role: str, key: str | None, partitions: int, give_up: threading.Event | None) -> Outlet:
         """`key` is the column that keys Kafka messages."""
         if is_kafka(self.url):
             return TopicOutlet(Topic.at(self.url, self.kafka_options), f"hybridpca-{job}-{role}", key, partitions)
         folder = Folder(self.url, self.storage_options)
         folder.give_up = give_up
+        if role == "offline" and not shown(self.url).rstrip("/").lower().endswith(".parquet"):
+            return HudiOutlet(folder, job)
         return PartsOutlet(folder, table_suffix(self.url), job)
 
     @contextmanager
     def sink(self, job: str, role: str, key: str | None) -> Iterator[Sink]:
         if is_kafka(self.url):
-            with closing(self.outlet(job, role, key, 1, threading.Event())) as outlet:
+            with closing(self.outlet(job, role, key, 1, None)) as outlet:
                 yield _NumberedRows(outlet)
         else:
             with FileSink(self.url, self.storage_options) as sink:

@@ -41,9 +41,11 @@ class PartsOutlet:
 
     def write(self, table: pa.Table) -> None:
         if self._open is None:
+            self._begin_part()
             file = tempfile.TemporaryFile()  # noqa: SIM115  # it lives until the part is stored
             self._open = file, TableWriter(file, self._suffix)
-        self._open[1].write(pa.table(list(map(readable, table.columns)), table.column_names))
+        columns = list(map(readable, table.columns))
+        self._open[1].write(self._prepared(pa.table(columns, table.column_names, metadata=table.schema.metadata)))
 
     def commit(self, positions: Positions, at_checkpoint: bool) -> Callable[[], None] | None:
         if not at_checkpoint or self._open is None:
@@ -51,15 +53,29 @@ class PartsOutlet:
         (file, writer), self._open = self._open, None
         writer.close()
         self.done = furthest(self.done, positions)
-        return partial(self._store, file, self.done)
+        record = {"job": self._job, "positions": list(self.done.items()), "staged": uuid.uuid4().hex}
+        return partial(self._store, file, record | self._facts(file.tell()))
 
     def close(self) -> None:
         if self._open is not None:
             self._open[1].close()
             self._open[0].close()
 
-    def _store(self, file: IO[bytes], positions: Positions) -> None:
-        record = {"job": self._job, "positions": list(positions.items()), "staged": uuid.uuid4().hex}
+    def _begin_part(self) -> None:
+        pass
+
+    def _prepared(self, table: pa.Table) -> pa.Table:
+        return table
+
+    def _facts(self, size: int) -> dict[str, Any]:
+        """What `_reveal` needs to know of the part that has just been closed."""
+        return {}
+
+    def _reveal(self, staged: str, number: int, record: dict[str, Any]) -> None:
+        """May be repeated."""
+        self._folder.move(staged, f"part-{number:010d}{self._suffix}")
+
+    def _store(self, file: IO[bytes], record: dict[str, Any]) -> None:
         with file, reaching(self._folder.url, SettingError):
             self._folder.upload(f"{_STAGED}/{record['staged']}", file)
             self._publish(self._ledger.append(json.dumps(record).encode()), record)
@@ -84,7 +100,7 @@ class PartsOutlet:
             self._folder.tidy_away(f"{_STAGED}/{name}")
 
     def _publish(self, number: int, record: dict[str, Any]) -> None:
-        self._folder.move(f"{_STAGED}/{record['staged']}", f"part-{number:010d}{self._suffix}")
+        self._reveal(f"{_STAGED}/{record['staged']}", number, record)
         for earlier in self._ledger.numbers():
             if earlier < self._ledger.last and earlier != number:
                 self._ledger.remove(earlier)

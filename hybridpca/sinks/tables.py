@@ -10,7 +10,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from hybridpca.errors import SettingError
-from hybridpca.store.folder import shown
+from hybridpca.redaction import shown
 
 # Text that a spreadsheet would run as a formula. Plain numbers such as -5 are left alone.
 _FORMULA, _NUMBER = r"^[=+\-@\t\r]", r"^[-+]?\d+(\.\d+)?$"

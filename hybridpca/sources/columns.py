@@ -71,6 +71,8 @@ def choose_columns(table: Header, choices: Choices, levels: Levels | None = None
     if model is not None and model.feature_names and (table.named or set(model.columns) <= set(others)):
         encoding = replace(model.encoding, missing=tuple(dict.fromkeys(model.encoding.missing + choices.missing)))
         wanted = Selection(encoding.numbers(model.feature_names), encoding=encoding)
+        if table.encoded is not None and set(model.feature_names) <= set(others):
+            wanted = Selection(model.feature_names)
         own = _spelled(wanted, table.label, Spellings(list(others)))
         selection = replace(labels, features=own.features, encoding=own.encoding)
         return Columns(selection, model.feature_names, _left_out(others, selection, True), (), encoding)
@@ -93,6 +95,8 @@ def choose_columns(table: Header, choices: Choices, levels: Levels | None = None
         raise InputError(f"{table.label} has no columns to use as features.{reason} Check its separator.")
     names = encoding.feature_names(numbers)
     require_unique(names)
+    if (stored := table.encoded) and stored.feature_names(stored.numbers(names)) == names:
+        encoding = replace(stored, missing=tuple(dict.fromkeys(stored.missing + missing)))
     own_names = names if table.named or names != table.names else None
     doubtful = tuple(name for name in numbers if others[name] is Kind.NUMBERED_IDS and name not in taken)
     return Columns(selection, (model and model.feature_names) or own_names, left_out, doubtful, encoding)
@@ -200,7 +204,7 @@ def _left_out(kinds: dict[str, Kind], selection: Selection, has_model: bool) -> 
         return f"it {kind.value}{' (--include takes it)' * (kind in _MAY_BE_INCLUDED and not has_model)}"
 
     used = {*selection.features, *selection.texts}
-    return {name: reason(kind) for name, kind in kinds.items() if name not in used}
+    return {name: reason(kind) for name, kind in kinds.items() if name not in used and kind is not Kind.LABEL}
 
 
 def _spelled(selection: Selection, label: str, spellings: Spellings) -> Selection:

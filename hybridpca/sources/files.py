@@ -10,15 +10,17 @@ from typing import Any
 
 from hybridpca.core.rows import Array
 from hybridpca.errors import InputError
+from hybridpca.redaction import shown
 from hybridpca.sources.blocks import block_of
 from hybridpca.sources.choices import Choices
 from hybridpca.sources.columns import Columns, choose_columns, match_columns
 from hybridpca.sources.formats import STANDARD_INPUT, is_table, open_table, standard_input
 from hybridpca.sources.header import Header
+from hybridpca.sources.hudi import PROPERTIES, current_files
 from hybridpca.sources.splits import Block, File, Raw, Selection, Split, TableFile
 from hybridpca.sources.survey import levels_in, time_format_of
 from hybridpca.sources.zones import in_utc, second_passes
-from hybridpca.store.folder import StorageOptions, filesystem, reaching, shown
+from hybridpca.store.folder import StorageOptions, filesystem, reaching
 
 # As S3, local folders, and other file systems name it.
 _CHANGE_MARKS = ("ETag", "etag", "mtime", "last_modified")
@@ -44,6 +46,11 @@ class FileSource:
     @property
     def width(self) -> int:
         return self.columns.selection.width
+
+    @property
+    def identity(self) -> tuple[tuple[str, str], ...]:
+        """The same for as long as the files and their contents are."""
+        return tuple((file.url if file.private else shown(file.path), file.version) for file in self.files)
 
     def splits(self, only_times: bool = False) -> Iterator[Split]:
         return self._tables.splits(only_times)
@@ -127,10 +134,10 @@ def files_at(url: str, options: StorageOptions) -> list[File]:
         try:
             info = fs.info(path)
         except FileNotFoundError:
-            found = fs.glob(path, detail=True) if has_magic(path) else {}
+            found = _by_name(fs.glob(path, detail=True)) if has_magic(path) else {}
         else:
-            found = {path: info} if info["type"] != "directory" else _data_files(fs.find(path, detail=True), path)
-    files = [
+            found = {path: info} if info["type"] != "directory" else _data_files(fs, path.rstrip("/"), url)
+    return [
         File(
             fs,
             name,
@@ -142,15 +149,21 @@ def files_at(url: str, options: StorageOptions) -> list[File]:
         for name, info in found.items()
         if info["type"] != "directory"
     ]
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.path))
 
 
-def _data_files(found: dict[str, dict[str, object]], folder: str) -> dict[str, dict[str, object]]:
+def _by_name(found: dict[str, Any]) -> dict[str, Any]:
+    return dict(sorted(found.items(), key=lambda item: re.sub(r"\d+", lambda digits: digits[0].zfill(20), item[0])))
+
+
+def _data_files(fs: Any, folder: str, url: str) -> dict[str, Any]:
+    found = _by_name(fs.find(folder or "/", detail=True))
+    if f"{folder}/{PROPERTIES}" in found:
+        return {name: found[name] for name in current_files(fs, found, folder, shown(url))}
     # Writers keep their own records under names that begin with a dot or an underscore, and Excel under ~$.
     return {
         name: info
         for name, info in found.items()
-        if is_table(name) and not re.search(r"/([._]|~\$|README|LICENSE)", name[len(folder.rstrip("/")) :])
+        if is_table(name) and not re.search(r"/([._]|~\$|README|LICENSE)", name[len(folder) :])
     }
 
 

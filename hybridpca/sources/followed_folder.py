@@ -17,6 +17,7 @@ from hybridpca.cluster.routing import make_router
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array
 from hybridpca.errors import CheckpointError, InputError
+from hybridpca.redaction import shown
 from hybridpca.sources.arrivals import Arrival, Arrivals
 from hybridpca.sources.choices import Choices
 from hybridpca.sources.columns import Columns
@@ -28,7 +29,7 @@ from hybridpca.sources.ids import PLACE, Ids, id_values
 from hybridpca.sources.reading import read_ahead, ticks_of
 from hybridpca.sources.shelves import Shelves
 from hybridpca.sources.splits import Block, File, Selection, Split
-from hybridpca.store.folder import StorageOptions, filesystem, shown
+from hybridpca.store.folder import StorageOptions, filesystem
 from hybridpca.store.state import State
 from hybridpca.windows.watermark import AFTER_ALL
 

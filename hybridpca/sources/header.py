@@ -7,12 +7,15 @@ from typing import Any
 
 import pyarrow as pa
 
+from hybridpca.core.encoding import Encoding
 from hybridpca.core.rows import Names, numbered_names, require_unique
 from hybridpca.errors import InputError
 from hybridpca.sources.kinds import Kind, kind_of, kind_of_type, needs_values
 
 MOST_COLUMNS = 1_000_000
 SAMPLED_ROWS = 2000
+# The key under which an offline store's files say what their columns are.
+OWN_METADATA = b"hybridpca"
 
 _ENOUGH_VALUES = 50
 
@@ -32,6 +35,9 @@ class Header:
     decimal: str = "."
     # Whether its own numbers show that. None for a format without decimal marks.
     decimal_shown: bool | None = None
+    # Set if its columns are features as a model gets them, but for the `labels`.
+    encoded: Encoding | None = None
+    labels: Names = ()
 
     def __post_init__(self) -> None:
         require_few_columns(len(self.names), self.label)
@@ -43,7 +49,10 @@ class Header:
         require_unique(schema.names)
         values = {name: first_rows[name].to_pylist() for name in sampled_columns(schema)} if first_rows else {}
         types = dict(zip(schema.names, schema.types, strict=True))
-        return cls(label, tuple(schema.names), True, values=values, types=types, index=index)
+        own = json.loads((schema.metadata or {}).get(OWN_METADATA, "{}"))
+        labels = (*own.get("labels", ()), *(name for name in schema.names if name.startswith("_hoodie_")))
+        header = cls(label, tuple(schema.names), True, values=values, types=types, index=index, labels=labels)
+        return replace(header, encoded=Encoding.restored(own["encoding"])) if own else header
 
     @classmethod
     def of_records(cls, label: str, records: Sequence[Any], whole: bool = False) -> "Header":
@@ -66,6 +75,10 @@ class Header:
     def _kind(self, name: str, missing: Names) -> Kind:
         if name in self.rare:
             return Kind.RARE
+        if name in self.labels and not pa.types.is_timestamp(self.types[name]):
+            return Kind.LABEL
+        if self.encoded is not None and name not in self.labels:
+            return Kind.NUMBERS
         if name in self.values:
             kind = kind_of(name, self.values[name], self.decimal, missing)
         else:

@@ -60,11 +60,15 @@ class Ids:
 
 
 def id_values(column: pa.ChunkedArray) -> Array:
+    return np.asarray(as_ids(column).to_numpy())
+
+
+def as_ids(column: Any) -> Any:
     """Bytes stay bytes, and all else becomes text."""
     kind = getattr(column.type, "storage_type", column.type)
     binary = pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
     try:
-        return np.asarray(column.cast(kind).cast(pa.binary() if binary else pa.string()).to_numpy())
+        return column.cast(kind).cast(pa.binary() if binary else pa.string())
     except pa.ArrowNotImplementedError:
         raise InputError(
             f"The ids have type {column.type}, but must be numbers, text or bytes. Convert them."

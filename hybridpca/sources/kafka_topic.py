@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from hybridpca.errors import BrokerError, BrokerOutageError, SettingError, require_extra
-from hybridpca.store.folder import shown
+from hybridpca.redaction import shown
 
 KafkaOptions: TypeAlias = Mapping[str, Any] | None
 

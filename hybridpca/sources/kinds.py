@@ -20,6 +20,7 @@ class Kind(Enum):
     NUMBERED_IDS = "holds numbers that look like ids"
     COUNTER = "only counts the rows"
     INDEX = "is a row index"
+    LABEL = "only labels the rows"
     CATEGORIES = "holds categories"
     FREE_TEXT = "holds text that hardly repeats, such as ids or notes"
     TIMES = "holds times"

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hybridpca.errors import SettingError
+from hybridpca.redaction import shown
 from hybridpca.sources.choices import Choices
 from hybridpca.sources.feeds import Log
 from hybridpca.sources.followed_folder import FolderLog
 from hybridpca.sources.kafka import KafkaLog
 from hybridpca.sources.kafka_topic import KafkaOptions, Topic, is_kafka
-from hybridpca.store.folder import StorageOptions, shown
+from hybridpca.store.folder import StorageOptions
 from hybridpca.store.snapshots import Moment
 
 

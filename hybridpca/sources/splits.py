@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from hybridpca.core.encoding import Encoding
 from hybridpca.core.rows import Array, Names
+from hybridpca.redaction import shown
 from hybridpca.sources.header import Header
 from hybridpca.sources.times import Locate
-from hybridpca.store.folder import shown
 
 # The decoded size that a split aims for.
 SPLIT_BYTES = 64 << 20

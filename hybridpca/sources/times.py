@@ -1,5 +1,6 @@
 """A column of timestamps, numbers or text as times. What could be read in two ways is refused."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeAlias
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from hybridpca.core.rows import Array
 from hybridpca.errors import InputError, SettingError
 from hybridpca.sources.dates import ORDERS, Written
+from hybridpca.windows.window import TICKS_PER_SECOND
 
 # Names a row by its place in the input.
 Locate: TypeAlias = Callable[[int], str]
@@ -26,6 +28,12 @@ _EPOCH_LIMITS = np.array([1e11, 1e14, 1e17, 9e18])
 _EXCEL_DAYS_TO_1970 = 25_569
 _NUMBER = r"^[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?$"
 _COMPACT = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{6})?$"
+_MOST_SECONDS_AHEAD = 3600
+
+
+def horizon() -> int:
+    """The latest tick that a row can be believed to have."""
+    return int((time.time() + _MOST_SECONDS_AHEAD) * TICKS_PER_SECOND)
 
 
 def check_time_format(format: str | None) -> None:

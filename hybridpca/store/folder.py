@@ -1,10 +1,10 @@
 """A local folder or a bucket prefix in which every write is all or nothing."""
 
 import os
-import re
 import shutil
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,6 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from hybridpca.core.meter import NO_METER
 from hybridpca.errors import HybridPCAError, InputError, SettingError
+from hybridpca.redaction import redacted, shown
 from hybridpca.store.outages import is_outage, patiently
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -25,21 +26,16 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 _COPIED_BYTES = 8 << 20
 
 
-def shown(url: Location) -> str:
-    """`url` without any password or signed query, for messages."""
-    text = os.fspath(url)
-    return re.sub(r"(?<=://)[^/@]*@|\?.*=.*", "", text) if "://" in text else text
-
-
 def filesystem(url: Location, options: StorageOptions) -> tuple[Any, str]:
     """The fsspec file system of `url`, and the path within it."""
     try:
         # With the listings cache, s3fs would never see what another process writes.
         found: tuple[Any, str] = fsspec.url_to_fs(os.fspath(url), **{**(options or {}), "use_listings_cache": False})
-    except (ValueError, TypeError, ImportError) as error:
+    except (ValueError, TypeError, ImportError, OSError) as error:
         raise SettingError(
-            f"Cannot open {shown(url)}: {error}. Use a path or a URL such as s3://bucket/key, and check its options."
-        ) from error
+            f"Cannot open {shown(url)}: {_cause(error, url)}. "
+            "Use a path or a URL such as s3://bucket/key, and check its options."
+        ) from _unless_secret(error, url)
     return found
 
 
@@ -54,17 +50,26 @@ def reaching(url: Location, failure: type[HybridPCAError]) -> Iterator[None]:
         remedy = "the address, the endpoint and the credentials" if "://" in os.fspath(url) else "the path"
         if failure is InputError and not isinstance(error, FileNotFoundError | PermissionError):
             remedy = f"that the file is whole and is what its name says, and {remedy}"
-        cause = str(error).replace(os.fspath(url), shown(url)).rstrip(".")
-        explained = failure(f"Cannot use {shown(url)}: {type(error).__name__}: {cause}. Check {remedy}.")
+        explained = failure(f"Cannot use {shown(url)}: {type(error).__name__}: {_cause(error, url)}. Check {remedy}.")
         explained.passing = "://" in os.fspath(url) and is_outage(error)
-        raise explained from error
+        raise explained from _unless_secret(error, url)
+
+
+def _cause(error: Exception, url: Location) -> str:
+    return redacted(str(error).replace(os.fspath(url), shown(url))).rstrip(".")
+
+
+def _unless_secret(error: Exception, url: Location) -> Exception | None:
+    """A traceback prints its causes as they are."""
+    text = "".join(traceback.format_exception(error))
+    return error if shown(url) == os.fspath(url) and redacted(text) == text else None
 
 
 class Folder:
     def __init__(self, url: Location, options: StorageOptions) -> None:
         self._fs, root = filesystem(url, options)
         self._root = root.rstrip("/")
-        self._local = isinstance(self._fs, LocalFileSystem)
+        self.local = isinstance(self._fs, LocalFileSystem)
         self.url, self.label = url, shown(url)
         self.place = self._fs.unstrip_protocol(self._root)
         self.meter, self._kind = NO_METER, "snapshot"
@@ -118,7 +123,7 @@ class Folder:
     def create(self, name: str, data: bytes) -> bool:
         """Write a new file. False if another writer has taken the name."""
         try:
-            if self._local:
+            if self.local:
                 self._ask(self._write_aside, name, data, os.link)
             else:
                 self._ask(self._fs.pipe_file, self._path(name), data, mode="create")
@@ -132,7 +137,7 @@ class Folder:
 
     def replace(self, name: str, data: bytes, durable: bool = True) -> None:
         """Unless it is `durable`, a power cut may leave it empty."""
-        if self._local:
+        if self.local:
             self._ask(self._write_aside, name, data, os.replace, durable)
         else:
             self._ask(self._fs.pipe_file, self._path(name), data)
@@ -151,11 +156,11 @@ class Folder:
 
         def copy() -> None:
             file.seek(0)
-            if self._local:
+            if self.local:
                 Path(self._path(name)).parent.mkdir(parents=True, exist_ok=True)
             with self._fs.open(self._path(name), "wb") as target:
                 shutil.copyfileobj(file, target, _COPIED_BYTES)
-                if self._local:
+                if self.local:
                     target.flush()
                     os.fsync(target.fileno())
 
@@ -164,7 +169,7 @@ class Folder:
     def move(self, name: str, new_name: str) -> None:
         """Does nothing if it has been moved already."""
         with suppress(FileNotFoundError):
-            self._ask(os.replace if self._local else self._fs.cp_file, self._path(name), self._path(new_name))
+            self._ask(os.replace if self.local else self._fs.cp_file, self._path(name), self._path(new_name))
             self.remove(name)
 
     def _ask(self, request: Callable[..., Any], *args: object, **options: object) -> Any:
@@ -177,7 +182,7 @@ class Folder:
                 self.meter.add("state_failures", 1, self._kind)
                 raise
 
-        return action() if self.give_up is None or self._local else patiently(action, self.give_up)
+        return action() if self.give_up is None or self.local else patiently(action, self.give_up)
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"

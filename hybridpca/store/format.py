@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,12 +35,18 @@ class Snapshot:
     created: np.datetime64
     # Versions from this one up to the snapshot's own never go back in `valid_from`, so they can be bisected.
     ordered_since: int
+    # For a rollback, the version that it brings back.
+    copy_of: int | None = None
+
+    @cached_property
+    def data(self) -> bytes:
+        return _encode(self)
 
     @property
     def valid_from(self) -> np.datetime64:
-        """When the model took over: in event time if it has one, or else when it was stored."""
+        """When the model took over: in event time if it has one and is no rollback, or else when it was stored."""
         reached = self.model.window_end if self.model.refreshed_at is None else self.model.refreshed_at
-        return reached if isinstance(reached, np.datetime64) else self.created
+        return reached if isinstance(reached, np.datetime64) and self.copy_of is None else self.created
 
 
 def describe(snapshot: Snapshot) -> dict[str, Any]:
@@ -56,10 +63,11 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
         "convergence": model.convergence._asdict(),
         "created": _bound_to_json(snapshot.created),
         "ordered_since": snapshot.ordered_since,
+        "copy_of": snapshot.copy_of,
     }
 
 
-def encode(snapshot: Snapshot) -> bytes:
+def _encode(snapshot: Snapshot) -> bytes:
     arrays = {name: getattr(snapshot.model, name) for name in snapshot.model.array_names}
     metadata = describe(snapshot)
     metadata["sha256"] = _checksum(arrays, metadata)
@@ -82,7 +90,10 @@ def decode(data: bytes, label: str) -> Snapshot:
             arrays = {name: archive[name] for name in kind.array_names if name in archive}
         if metadata.pop("sha256") != _checksum(arrays, metadata):
             raise ValueError("its checksum does not match")
-        return _restore(kind, arrays, metadata)
+        snapshot = _restore(kind, arrays, metadata)
+        # So that it is passed on as it came.
+        vars(snapshot)["data"] = data
+        return snapshot
     except DAMAGE as error:
         raise SnapshotError(
             f"{label} is damaged ({error}). Restore it from a copy, or load another version."
@@ -101,7 +112,8 @@ def _restore(kind: type[Model], arrays: Mapping[str, Any], metadata: Mapping[str
         limits=Limits(**metadata["limits"]),
         convergence=Convergence(**metadata["convergence"]),
     )
-    return Snapshot(model, np.datetime64(metadata["created"].removesuffix("Z")), metadata["ordered_since"])
+    created = np.datetime64(metadata["created"].removesuffix("Z"))
+    return Snapshot(model, created, metadata["ordered_since"], metadata.get("copy_of"))
 
 
 def _checksum(arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> str:

@@ -17,8 +17,10 @@ from hybridpca.core.model import Model
 from hybridpca.core.rows import listed
 from hybridpca.errors import SettingError, SnapshotError, SnapshotNotFoundError, require_count
 from hybridpca.store.folder import Folder, Location, StorageOptions, reaching
-from hybridpca.store.format import FORMAT_VERSION, Snapshot, decode, encode
+from hybridpca.store.format import FORMAT_VERSION, Snapshot, decode
 from hybridpca.store.keys import KEYS, key_folder, key_named, key_text
+from hybridpca.store.mirror import Mirror
+from hybridpca.store.pins import last_ring, read_pins
 
 Moment: TypeAlias = str | datetime | np.datetime64
 
@@ -33,13 +35,24 @@ class RebaselineRequest(NamedTuple):
 
 
 def save_model(
-    model: Model, url: Location, *, key: object = None, keep: int | None = None, storage_options: StorageOptions = None
+    model: Model,
+    url: Location,
+    *,
+    key: object = None,
+    keep: int | None = None,
+    redis: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> Model:
     """Publish `model` as the store's next version, and return it with that version.
 
     With `key`, it is that key's next version. With `keep`, only that many of the newest versions stay.
+    With `redis`, an address, it goes there too.
     """
-    return Store(url, storage_options, keep).of_key(key).publish(model)
+    store = Store(url, storage_options, keep, redis)
+    published = store.of_key(key).publish(model)
+    if store.mirror is not None:
+        store.mirror.settle()
+    return published
 
 
 def load_model(
@@ -50,7 +63,7 @@ def load_model(
     key: object = None,
     storage_options: StorageOptions = None,
 ) -> Model:
-    """The latest model of the store or of one `key`; or one `version`; or the one that was in force `at` a time."""
+    """The current model of the store or of one `key`; or one `version`; or the one that was in force `at` a time."""
     if version is not None and at is not None:
         raise SettingError(f"Both version={version!r} and at={at!r} were given. Give one of them.")
     store = Store(url, storage_options).of_key(key)
@@ -58,7 +71,9 @@ def load_model(
 
 
 class Store:
-    def __init__(self, url: Location, storage_options: StorageOptions = None, keep: int | None = None) -> None:
+    def __init__(
+        self, url: Location, storage_options: StorageOptions = None, keep: int | None = None, redis: str | None = None
+    ) -> None:
         if keep is not None:
             require_count("keep", keep)
         self.url = url
@@ -67,6 +82,7 @@ class Store:
         self.folder = Folder(url, storage_options)
         self.key: str | None = None
         self._written: Snapshot | None = None
+        self.mirror = None if redis is None else Mirror(self, redis)
 
     def of_key(self, key: object) -> "Store":
         """The store of one key, within this one. None stands for this one itself."""
@@ -116,13 +132,14 @@ class Store:
                 self.folder.remove(name)
 
     def read(self, version: int | None = None) -> Snapshot:
+        """By default the current one: the pinned, or else the latest."""
         if version is not None:
             require_count("version", version, least=0)
         with reaching(self.url, SnapshotError):
-            wanted = self._latest() if version is None else version
+            wanted = self.current() if version is None else version
             while (data := self.folder.read(_name(wanted))) is None:
                 # Retention may have removed the latest version since it was looked up.
-                if version is not None or wanted == (wanted := self._latest()):
+                if version is not None or wanted == (wanted := self.current()):
                     raise self._not_found(f"version {version}")
         label = f"Version {wanted} in {self.folder.label}"
         snapshot = decode(data, label)
@@ -131,8 +148,12 @@ class Store:
         return snapshot
 
     def read_at(self, at: Moment) -> Snapshot:
-        """The highest version that had taken over by `at`."""
+        """The version that was pinned `at` a time, or else the highest that had taken over by then."""
         moment, versions = utc(at), self.versions()
+        with reaching(self.url, SnapshotError):
+            for pin in read_pins(self.folder):
+                if pin.held_at(moment):
+                    return self.read(pin.version)
         while versions:
             first = bisect_right(versions, self.read(versions[-1]).ordered_since - 1)
             found = bisect_right(versions, moment, lo=first, key=lambda version: self.read(version).valid_from)
@@ -146,7 +167,36 @@ class Store:
         with reaching(self.url, SnapshotError):
             return self._latest()
 
-    def publish(self, model: Model, stored: Callable[[int], Model | None] = lambda latest: None) -> Model:
+    def current(self) -> int:
+        # In this order, a version from after a rollback is never taken for the current one.
+        latest = self.latest()
+        return self.pinned() or latest
+
+    def pinned(self) -> int | None:
+        with reaching(self.url, SnapshotError):
+            return next((pin.version for pin in read_pins(self.folder) if pin.until is None), None)
+
+    def last_ring(self) -> bytes | None:
+        """Changes with each rollback or release, of the store or of any of its keys."""
+        with reaching(self.url, SnapshotError):
+            return last_ring(self.folder)
+
+    def pointer(self) -> bytes | None:
+        """Changes with each new version, unless its writer dies half-way."""
+        with reaching(self.url, SnapshotError):
+            return self.folder.read(_LATEST)
+
+    def pointed_to_by(self, place: str) -> "Store | None":
+        """This store or that of one of its keys, if `place` is its pointer or one of its models."""
+        own = rf"{re.escape(self.folder.place)}/(?:{KEYS}/([^/]+)/)?(?:{re.escape(_LATEST)}|models/\d+\.npz)"
+        if (found := re.fullmatch(own, place)) is None:
+            return None
+        with reaching(self.url, SnapshotError):
+            return self.of_key(found[1] and self._key_in(found[1]))
+
+    def publish(
+        self, model: Model, stored: Callable[[int], Model | None] = lambda latest: None, copy_of: int | None = None
+    ) -> Model:
         """`stored` is asked before each try for the next number. It may raise, or give a version that will do."""
         if not isinstance(model, Model):
             raise SettingError(f"A {type(model).__name__} cannot be stored. Pass a Model, such as `pca.model_`.")
@@ -154,17 +204,33 @@ class Store:
             while True:
                 if (found := stored(latest := self._latest())) is not None:
                     # Its writer may have died before pointing to it.
-                    self._point_to_latest(latest)
+                    self.point_to_current(latest)
                     return found
-                snapshot = self._after(latest, model)
+                snapshot = self._after(latest, model, copy_of)
                 if self._claim(snapshot):
                     break
-            self._written = snapshot
-            self._point_to_latest(snapshot.model.version)
-            if self._keep is not None:
-                for version in self.versions()[: -self._keep]:
+            # Without its bytes.
+            self._written = replace(snapshot)
+            current = self.point_to_current(snapshot.model.version)
+            if self.mirror is not None and current == snapshot.model.version:
+                self.mirror.offer(snapshot)
+            for version in self.versions()[: -self._keep] if self._keep else ():
+                # Those after a pinned version stay too, since writers rely on there being no gap.
+                if version < current:
                     self.folder.remove(_name(version))
         return snapshot.model
+
+    def point_to_current(self, latest: int) -> int:
+        """A slow writer can overwrite a newer pointer, so each looks again after writing."""
+        pinned = self.pinned()
+        while True:
+            current = pinned or latest
+            pointer: dict[str, object] = {"format_version": FORMAT_VERSION, "version": current, "path": _name(current)}
+            # The id tells version 1 of a store from version 1 of the one that it has replaced.
+            pointer |= {"id": uuid.uuid4().hex} | ({"newest": latest} if pinned else {})
+            self.folder.replace(_LATEST, json.dumps(pointer).encode(), durable=False)
+            if (latest, pinned) == (latest := self._last_from(latest), pinned := self.pinned()):
+                return current
 
     def holds(self, model: Model) -> bool:
         try:
@@ -194,9 +260,9 @@ class Store:
 
     def _claim(self, snapshot: Snapshot) -> bool:
         version = snapshot.model.version
-        if not self.folder.create(_name(version), data := encode(snapshot)):
+        if not self.folder.create(_name(version), snapshot.data):
             return False
-        self.folder.note_written(len(data))
+        self.folder.note_written(len(snapshot.data))
         # While this writer stalled, others may have used the number and retention freed it again. Retention goes
         # from the oldest up, so the version before would then be gone too.
         if version > 1:
@@ -211,7 +277,8 @@ class Store:
     def _latest(self) -> int:
         """The highest version, or 0. latest.json is only a hint: a writer may have died before updating it."""
         try:
-            version = int(json.loads(self.folder.read(_LATEST) or b"")["version"])
+            pointer = json.loads(self.folder.read(_LATEST) or b"")
+            version = int(pointer["newest" if "newest" in pointer else "version"])
         except (ValueError, KeyError, TypeError):
             version = 0
         if not version or not self.folder.exists(_name(version)):
@@ -223,16 +290,8 @@ class Store:
             version += 1
         return version
 
-    def _point_to_latest(self, version: int) -> None:
-        # A slow writer can overwrite a newer pointer, so each looks again after writing.
-        while True:
-            pointer = {"format_version": FORMAT_VERSION, "version": version, "path": _name(version)}
-            self.folder.replace(_LATEST, json.dumps(pointer).encode(), durable=False)
-            if version == (version := self._last_from(version)):
-                return
-
-    def _after(self, latest: int, model: Model) -> Snapshot:
-        snapshot = Snapshot(replace(model, version=latest + 1, key=self.key), utc(datetime.now(UTC)), latest + 1)
+    def _after(self, latest: int, model: Model, copy_of: int | None) -> Snapshot:
+        snapshot = Snapshot(replace(model, version=latest + 1, key=self.key), now(), latest + 1, copy_of)
         before = self._written
         if before is None or before.model.version != latest:
             try:
@@ -240,9 +299,12 @@ class Store:
             except SnapshotError:
                 # A damaged version must not stop a good one from replacing it.
                 before = None
-        if before is not None and before.valid_from <= snapshot.valid_from:
-            return replace(snapshot, ordered_since=before.ordered_since)
-        return snapshot
+        if before is None:
+            return snapshot
+        # Consumers order models by this time, and writers' clocks may differ.
+        snapshot = replace(snapshot, created=max(snapshot.created, before.created + np.timedelta64(1, "us")))
+        in_order = before.valid_from <= snapshot.valid_from
+        return replace(snapshot, ordered_since=before.ordered_since) if in_order else snapshot
 
     def _key_in(self, name: str) -> str | None:
         if (key := key_named(name)) is not None:
@@ -265,6 +327,10 @@ class Store:
 
 def _name(version: int) -> str:
     return f"models/{version:010d}.npz"
+
+
+def now() -> np.datetime64:
+    return utc(datetime.now(UTC))
 
 
 def utc(at: Moment, name: str = "at", others: str = "") -> np.datetime64:

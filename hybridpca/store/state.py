@@ -110,7 +110,7 @@ class _Packer:
                 return {"part": self._name_of(value)} if self._name_of else {"inner": self.tree(value.load())}
             case Model():
                 if value not in self._models:
-                    self._models[value] = {"model": self.tree(snapshots.encode(snapshots.Snapshot(value, _UNDATED, 0)))}
+                    self._models[value] = {"model": self.tree(snapshots.Snapshot(value, _UNDATED, 0).data)}
                 return self._models[value]
             case bytes() | pa.Buffer():
                 return {"bytes": self._array(np.frombuffer(value, np.uint8))}

@@ -22,13 +22,8 @@ from hybridpca.windows.panes import Panes
 from hybridpca.windows.watermark import AFTER_ALL, BEFORE_ALL, Watermark
 from hybridpca.windows.window import TICKS_PER_SECOND
 
-_MOST_SECONDS_AHEAD = 3600
 # Panes that partitions may open ahead of a slow one, and the share of the workers' memory that these may take.
 _MOST_PANES_AHEAD, _AHEAD_SHARE = 1000, 0.25
-
-
-def horizon() -> int:
-    return int((time.time() + _MOST_SECONDS_AHEAD) * TICKS_PER_SECOND)
 
 
 class ClockedJob(ABC):
@@ -61,6 +56,10 @@ class ClockedJob(ABC):
         self._to_come = AFTER_ALL
         self._reached = BEFORE_ALL
         self._receipts: deque[tuple[int, Callable[[], None]]] = deque()
+
+    def replan(self, plan: Plan) -> None:
+        """Before any batch has come, and with the same window."""
+        self._plan = plan
 
     def expect(self, width: int, features: Features) -> None:
         """Settle the features before any batch has come."""

@@ -56,6 +56,8 @@ class Share(NamedTuple):
     times: Array | None
     new: dict[str, Start]
     rebaseline: list[str]
+    # The keys that have been pinned or released.
+    pins: list[tuple[str, Model | None]]
 
 
 class Reply(NamedTuple):
@@ -86,6 +88,9 @@ class _Entity(ResumableJob):
         # Rows that waited would each hold a whole block.
         self._feeder.send()
         self._scores.give_up_waiting()
+
+    def pin(self, model: Model | None) -> None:
+        self._versions.pinned = model
 
     def close_until(self, tick: int) -> None:
         self.keep_open_from(tick)
@@ -129,6 +134,8 @@ class Entities:
             share.rebaseline.extend([key] * rebaseline)
         for key in share.rebaseline:
             self._entities[key].asked.set()
+        for key, model in share.pins:
+            self._entities[key].pin(model)
         # All keys' windows end together. Solving them takes turns with scoring, unless it falls a slide behind.
         overdue = orders.until - self._plan.window.slide
         for key, count in share.counts.items():

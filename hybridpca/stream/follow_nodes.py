@@ -16,6 +16,8 @@ from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core.meter import NO_METER
 from hybridpca.core.rows import Names
 from hybridpca.errors import SettingError
+from hybridpca.redaction import shown
+from hybridpca.sinks.online import Online
 from hybridpca.sinks.outlets import Destination
 from hybridpca.sources.choices import Choices
 from hybridpca.sources.columns import Columns
@@ -36,6 +38,8 @@ from hybridpca.stream.plan import Plan, use_of_times
 from hybridpca.stream.pushed import Work
 from hybridpca.stream.recovery import Recovery, RecoveryOptions, stopped_by_signals
 from hybridpca.windows.window import Span
+
+_NO_WORK = None, ClusterSpec(workers=0), "rescale", NO_METER
 
 
 class follow(Stream):
@@ -86,17 +90,22 @@ class follow(Stream):
         open_log(self._url, self._choices, self._options)
         self._recovery = RecoveryOptions(checkpoint_every, checkpoint_codec, resume)
         self._until_caught_up = until_caught_up
-        self.to = Destinations(dead_letters=self.destination(dead_letters))
+        self.to = Destinations(dead_letters=self.destination(dead_letters, "dead_letters"))
         self.node: Any = None
-        self._work: Work | None = None
         self._stop, self.rebaseline = threading.Event(), threading.Event()
         self._outcome: Future[None] | None = None
         self._thread: threading.Thread | None = None
         super().__init__(stream_name=stream_name)
 
-    def destination(self, url: Location | None, alarms: bool = False) -> Destination | None:
+    def destination(self, url: Location | None, role: str) -> Destination | None:
         options = self._options.storage_options, self._options.kafka_options
-        return None if url is None else Destination(os.fspath(url), *options).check(alarms)
+        return None if url is None else Destination(os.fspath(url), *options).check(role)
+
+    def add_outputs(self, **given: Destination | Online | None) -> None:
+        for role, where in given.items():
+            if where and (before := getattr(self.to, role)):
+                raise SettingError(f"The job's {role} output is {shown(before.url)} already. Give only one.")
+            setattr(self.to, role, where or getattr(self.to, role))
 
     def attach(self, node: Any, work: Work) -> None:
         if self.node is not None:
@@ -107,7 +116,7 @@ class follow(Stream):
             raise SettingError("model_per_key was given, but the source has no keys. Give follow a model_per column.")
         if work.routing == "key":
             raise SettingError("routing is 'key', but workers fetch whole ranges of a partition. Use 'rescale'.")
-        self.node, self._work = node, work
+        self.node = node
 
     def run(self) -> None:
         """Go on until Ctrl-C, SIGTERM, `stop`, or with `until_caught_up` the end; and raise what failed."""
@@ -138,6 +147,8 @@ class follow(Stream):
     def _run_into(self, outcome: Future[None]) -> None:
         try:
             with ExitStack() as stack:
+                if self.node is not None:
+                    stack.push(self.node.resources)
                 self._followed_job(stack).run()
         except BaseException as error:
             outcome.set_exception(error)
@@ -145,12 +156,12 @@ class follow(Stream):
             outcome.set_result(None)
 
     def _followed_job(self, stack: ExitStack) -> FollowedJob:
-        plan, cluster, routing, meter = self._work or (None, ClusterSpec(workers=0), "rescale", NO_METER)
+        plan, cluster, routing, meter = self.node.work if self.node else _NO_WORK
         store, to = self.node and self.node.versions.store, self.to
         if store is not None:
             to = replace(to, dead_letters=to.dead_letters or default_dead_letters(store))
-        elif to.rows or to.alarms or to.events:
-            raise SettingError("sink_to_rows needs checkpoints to repeat no row. Add node.sink_to_snapshots(url).")
+        elif to.rows or to.alarms or to.events or to.offline:
+            raise SettingError("Outputs need checkpoints to repeat no row. Add node.sink_to_snapshots(url).")
         else:
             # Enough to outlive a worker.
             store = Store(stack.enter_context(TemporaryDirectory(prefix="hybridpca-")), keep=2)
@@ -220,17 +231,8 @@ class sink_to_rows(Sink):
                 "sink_to_rows goes directly on a windowed_pca whose source is Stream.follow(...). "
                 "For other sources, put a sink on node.scores."
             )
-        given = {
-            "rows": source.destination(url),
-            "events": source.destination(events),
-            "alarms": source.destination(alarms, alarms=True),
-        }
-        for name, destination in given.items():
-            if destination and getattr(source.to, name):
-                raise SettingError(
-                    f"The job's {name} go to {getattr(source.to, name).url} already. Give one output for them."
-                )
-            setattr(source.to, name, destination or getattr(source.to, name))
+        urls = {"rows": url, "events": events, "alarms": alarms}
+        source.add_outputs(**{role: source.destination(where, role) for role, where in urls.items()})
         super().__init__(upstream, stream_name=stream_name)
 
     def update(self, x: object, who: Any = None, metadata: Any = None) -> list[Any]:

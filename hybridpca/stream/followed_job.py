@@ -18,9 +18,9 @@ from hybridpca.core.rows import Names
 from hybridpca.sources.columns import Columns
 from hybridpca.sources.feeds import Chunk, Log, Positions, Reading
 from hybridpca.sources.ids import MESSAGE_KEY, Ids
+from hybridpca.sources.times import horizon
 from hybridpca.store.state import State
 from hybridpca.stream.batch import Batch, ScoredBatch
-from hybridpca.stream.clocked import horizon
 from hybridpca.stream.hashing_job import HashingJob, UnwindowedJob
 from hybridpca.stream.incidents import Event
 from hybridpca.stream.interleave import Interleaver
@@ -130,7 +130,7 @@ class _Attempt:
             labelling = Labelling(
                 of.log.name,
                 of.log.origin,
-                columns.selection,
+                columns,
                 monitors,
                 feed.interleaved or bool(columns.selection.time),
                 self._key is not None,
@@ -182,7 +182,7 @@ class _Attempt:
 
     def wanted(self, channel: Channel) -> bool:
         to = self._of.to
-        ours = {"scores": to.rows or to.alarms, "events": to.events}.get(channel)
+        ours = {"scores": to.rows or to.alarms or to.online, "events": to.events}.get(channel)
         return ours is not None or self._of.face.wanted(channel)
 
     def send(self, channel: Channel, item: object) -> None:
@@ -221,6 +221,8 @@ class _Attempt:
                 hint = _MOSTLY_REFUSED * (job.counts.refused > max(job.counts.rows + len(chunk.rows), _FEW_LETTERS))
                 log.warning("Dead letters so far: %d. The last: %s%s", job.counts.refused, letters["reason"][-1], hint)
             job.after_scores(partial(self._outbox.add_refused, chunk.partition, letters))
+        if add_raw_rows := self._outbox.raw_rows_of(chunk):
+            job.after_scores(add_raw_rows)
         # The events of the rows that a replay goes over again are out already.
         known = self._outbox.rows_with_events_out(chunk)
         if 0 < known < len(chunk.rows):

@@ -80,11 +80,15 @@ class KeyVersions:
         self.stored |= {model.version: stored.version for model, stored in zip(models, published, strict=True)}
         return published
 
+    def pin_for_worker(self) -> Model | None:
+        """Its version is negated, since a worker's own numbers are not the store's."""
+        return (model := self.versions.pinned) and replace(model, version=-model.version)
+
     def renumbered(self, numbers: Array) -> Array:
         if all(number == version for number, version in self.stored.items()):
-            return numbers
+            return np.asarray(np.abs(numbers))
         distinct, places = np.unique(numbers, return_inverse=True)
-        return np.array([self.stored.get(number, 0) for number in distinct.tolist()], numbers.dtype)[places]
+        return np.array([self.stored.get(n, max(-n, 0)) for n in distinct.tolist()], numbers.dtype)[places]
 
     def forget_older(self) -> None:
         self.stored = dict(list(self.stored.items())[-1:])

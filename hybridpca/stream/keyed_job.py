@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ from hybridpca.core.model import Model
 from hybridpca.core.rows import Array, has_gaps, slabs, working_dtype
 from hybridpca.errors import SettingError
 from hybridpca.sources.shelves import HeldRows
+from hybridpca.sources.times import horizon
 from hybridpca.store.keys import key_text
 from hybridpca.store.state import Part, State, part_of
 from hybridpca.stream.batch import Batch, ScoredBatch, rows_of
-from hybridpca.stream.clocked import ClockedJob, horizon
+from hybridpca.stream.clocked import ClockedJob
 from hybridpca.stream.entities import Entities, Orders, Reply, Share, group_of
 from hybridpca.stream.key_codes import KeyCodes, order_by_code
 from hybridpca.stream.key_versions import KeyVersions, Start, opened, side_by_side
@@ -57,6 +59,8 @@ class KeyedJob(ClockedJob):
         self._behind, self._asked = False, deque[str]()
         self._bell: RebaselineRequests | None = None
         self._groups: dict[int, Part] = {}
+        self._ring: bytes | None = None
+        self._pins: deque[KeyVersions] = deque()
 
     def accept(self, item: Any, receipt: Callable[[], None] | None = None) -> None:
         with self._lock:
@@ -83,9 +87,12 @@ class KeyedJob(ClockedJob):
     def poll_requests(self) -> None:
         """A request in the root of the store says that some key has one."""
         if self._bell is not None:
-            self._bell.poll()
+            self._bell.look()
             if self._bell.take():
                 self._look_for_requests()
+        if (store := self._versions.store) and self._ring != (ring := store.last_ring()):
+            self._ring = ring
+            self._look_for_pins(list(self._by_key.values()))
 
     def tick(self) -> None:
         """Rows wait for as long as the last round took, so that rounds grow with the load."""
@@ -166,6 +173,7 @@ class KeyedJob(ClockedJob):
         make = partial(Entities, plan, width, self._intake.features)
         self._residents = [workers.settle(make, worker) for worker in range(len(workers.hosts))]
         self._bell = RebaselineRequests(self._versions, None) if plan.watch else None
+        self._ring = self._versions.store.last_ring() if self._versions.store else None
         self._intake.settle(width)
 
     def _restored_key(self, saved: tuple[str, list[tuple[int, int]], str | None]) -> KeyVersions:
@@ -180,6 +188,11 @@ class KeyedJob(ClockedJob):
         homes = [group_of(one.key) % len(self._residents) for one in keys]
         self.crew.meter.set("keys", len(self._by_key))
         self._homes = np.append(self._homes, np.array(homes, np.int64))
+        if self._ring is not None:
+            self._look_for_pins(keys)
+
+    def _look_for_pins(self, keys: list[KeyVersions]) -> None:
+        self._pins.extend(compress(keys, side_by_side(lambda one: one.versions.look_for_pin(), keys)))
 
     def _look_for_requests(self) -> None:
         keys = list(self._by_key.values()) if self._plan.watch else []
@@ -235,14 +248,16 @@ class KeyedJob(ClockedJob):
         order, counts = order_by_code(codes), np.bincount(codes, minlength=len(self._homes))
         asked, homes = [self._asked.popleft() for _ in range(len(self._asked))], self._homes[codes[order]]
         places, shares = [order[homes == worker] for worker in range(len(self._residents))], []
+        pinned = [self._pins.popleft() for _ in range(len(self._pins))]
         for worker, own in enumerate(places):
             present = np.flatnonzero((counts > 0) & (self._homes == worker))
             sizes = dict(zip(map(keys.__getitem__, present.tolist()), counts[present].tolist(), strict=True))
             new = {key: starts[key] for key in sizes if key in starts}
             rebaseline = [key for key in asked if group_of(key) % len(places) == worker]
+            pins = [(one.key, one.pin_for_worker()) for one in pinned if group_of(one.key) % len(places) == worker]
             rows = self._buffer.take(own, axis=0)
             self.crew.meter.dealt(worker, len(rows))
-            shares.append(Share(sizes, rows, None if times is None else times[own], new, rebaseline))
+            shares.append(Share(sizes, rows, None if times is None else times[own], new, rebaseline, pins))
         return places, shares
 
     def _start_new_keys(self, last: int) -> dict[str, Start]:

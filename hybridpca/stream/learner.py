@@ -101,6 +101,10 @@ class Learner:
         self._saved_decayed: list[Part] = []
         self._limits = StreamLimits(site)
 
+    def makes_the_like_of(self, model: Model) -> bool:
+        own = self._plan.spec.method, self._plan.spec.lags, self.width, self._features.names
+        return own == (model.method, model.lags, len(model.mean), model.feature_names)
+
     def expect_gaps(self) -> None:
         """Call before rows with gaps are added to a pane."""
         self._site.expects_gaps = True

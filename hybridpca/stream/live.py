@@ -11,8 +11,9 @@ from hybridpca.cluster.tally import Tally
 from hybridpca.core.model import Model
 from hybridpca.core.rows import Array, block_rows, has_gaps, working_dtype
 from hybridpca.sources.shelves import HeldRows
+from hybridpca.sources.times import horizon
 from hybridpca.stream.batch import Batch, Labels, rows_of
-from hybridpca.stream.clocked import ClockedJob, horizon
+from hybridpca.stream.clocked import ClockedJob
 from hybridpca.stream.feeder import Feeder
 from hybridpca.stream.incidents import Event
 from hybridpca.stream.learner import Learner
@@ -66,7 +67,8 @@ class LiveJob(ClockedJob):
 
     def poll_requests(self) -> None:
         if self._monitor is not None:
-            self._monitor.requests.poll()
+            self._monitor.requests.look()
+        self._versions.look_for_pin()
 
     def tick(self) -> None:
         """Do what time alone brings about: send waiting rows to be scored, and pass over idle partitions."""
@@ -112,6 +114,7 @@ class LiveJob(ClockedJob):
 
     def _start(self, width: int) -> None:
         features, groups = self._intake.features, self._router.groups
+        self._versions.look_for_pin()
         self._learner = Learner(self._plan, width, features, self.crew, groups, self._publish)
         self._scores = LiveScores(
             self._plan,
@@ -256,6 +259,7 @@ class LiveJob(ClockedJob):
     def _judge(self, monitor: Monitor, piece: Batch, rows: Array, ticks: Array, unready: Array) -> Verdict | None:
         """A monitor scores here and now, since the outcome decides what the workers get. None before it has a model."""
         stamps = ticks if piece.times is None else piece.times
+        monitor.pinned = self._scores.pinned is not None
         monitor.begin(ticks[ticks != UNLEARNED], stamps)
         if (model := self._scores.ready_model()) is None:
             return None

@@ -1,5 +1,6 @@
 """Scores a live stream with whichever model is newest, and never waits for a better one."""
 
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -18,6 +19,8 @@ from hybridpca.stream.learner import Learner
 from hybridpca.stream.plan import Plan
 from hybridpca.stream.scorer import Scorer, Stretch, VersionedScores, Work, assemble, scored
 from hybridpca.stream.versions import Versions
+
+log = logging.getLogger(__name__)
 
 _MOST_PROVISIONAL_ROWS = 4096
 
@@ -51,6 +54,18 @@ class LiveScores:
         self._first_rows: list[Array] = []
         self._first_count = 0
         self._held: list[tuple[Sequence[Sent], Sequence[Labels]]] = []
+        self._unfit: Model | None = None
+
+    @property
+    def pinned(self) -> Model | None:
+        """The model that a rollback has brought back, unless it is of another job."""
+        if (model := self._versions.pinned) is None or model is self._unfit:
+            return None
+        if self._learner.makes_the_like_of(model) and model.n_outputs <= self._width:
+            return model
+        log.warning("Version %d is pinned, but does not fit this job, which scores with its own.", abs(model.version))
+        self._unfit = model
+        return None
 
     @property
     def waiting(self) -> bool:
@@ -88,7 +103,7 @@ class LiveScores:
 
     def ready_model(self) -> Model | None:
         """The newest model that may raise alarms."""
-        return None if self._learner.newest is None and self._plan.init is None else self.current_model()
+        return self.current_model() if self.pinned or self._learner.newest or self._plan.init else None
 
     def release(self, force: bool) -> None:
         """Score what is held, if there is a model. With `force`, make one from however few rows there are."""
@@ -108,8 +123,8 @@ class LiveScores:
             self.scorer.submit(work, partial(self._deliver, [part.places for part in sent], labels))
 
     def _model(self, force: bool) -> Future[Model] | None:
-        if self._learner.newest is not None:
-            return done(self._learner.newest)
+        if (model := self.pinned or self._learner.newest) is not None:
+            return done(model)
         if self.starting is None and self._plan.init is not None:
             self.starting = self._learner.lane.submit(self._versions.adopt, self._plan.init)
         elif self.starting is None and (force or self._first_count >= max(2 * self._plan.fewest_rows, 20)):

@@ -90,6 +90,8 @@ class Monitor:
         # The change may only have shown that the limits were too tight. So for a whole slide after it, all rows are
         # learned, and their scores set the limits.
         self._on_trial, self._trial_end = False, BEFORE_ALL
+        # A pinned model says what is normal: it is trusted, no change replaces it, and its scores set no limits.
+        self.pinned = False
         self.requests = requests
         learner.guard = self
 
@@ -152,7 +154,7 @@ class Monitor:
             self._learner.panes.at(int(number) * pane).seen += int(rows)
 
     def judge(self, model: Model, scores: VersionedScores, rows: Rows) -> Verdict:
-        trusted, count = self.trusts(model), len(rows.ticks)
+        trusted, count = self.pinned or self.trusts(model), len(rows.ticks)
         scores = silenced(scores, rows.unready if trusted else np.ones(count, bool))
         alone = scores
         statistics, keys = model.statistics(scores), rows.keys if self._watch.by_key(self._plan.spec) else None
@@ -165,7 +167,7 @@ class Monitor:
         if guarding and len(timely := np.flatnonzero(rows.ticks != UNLEARNED)):
             sequences = self._changes.split(rows.partition, None if keys is None else keys[timely])
             changed[timely], doubted[timely] = self._follow(sequences, scores.alarm[timely], rows.ticks[timely])
-        if trusted:
+        if trusted and not self.pinned:
             self._watched.add(model, statistics[~(changed | rows.unready)])
         self._note_strays(model, guarding & alone.alarm & ~changed, alone.score, rows)
         # Smoothing may hide a spike, but the model must not learn it.
@@ -218,7 +220,7 @@ class Monitor:
         spell = 0 if self._spell.since is None else self._reached - self._spell.since
         if self.requests.take():
             self._accept("rebaseline")
-        elif any(max(change.age, spell) >= self._watch.accept_after for change in self._lasting):
+        elif not self.pinned and any(max(c.age, spell) >= self._watch.accept_after for c in self._lasting):
             self._accept("accept_after")
         if self._relearning and (contents := panes.oldest()):
             enough = min(self._last_rows // 2, max(_ROWS_A_FEATURE * self._learner.width, _LEAST_ROWS))

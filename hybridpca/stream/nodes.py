@@ -2,6 +2,8 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -12,21 +14,24 @@ from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core.meter import NO_METER, Meter
 from hybridpca.core.model import Model
 from hybridpca.core.spec import PCASpec
-from hybridpca.errors import SettingError, require_choice, require_count
+from hybridpca.errors import RedisError, SettingError, require_choice, require_count
 from hybridpca.store.folder import Location, StorageOptions
+from hybridpca.store.mirror import mirrored
 from hybridpca.store.snapshots import Store
 from hybridpca.stream import loops
 from hybridpca.stream.batch import Batch, ScoredBatch
+from hybridpca.stream.feature_node import sink_to_features
 from hybridpca.stream.follow_nodes import follow, followed_source
+from hybridpca.stream.hashing_job import UnwindowedJob
 from hybridpca.stream.keyed_job import KeyedJob
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.outputs import Counts
-from hybridpca.stream.plan import WatchOptions, for_each_key, make_plan, meter_store
+from hybridpca.stream.plan import Plan, WatchOptions, for_each_key, make_plan, meter_store
 from hybridpca.stream.pushed import Pushed, Work
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.window import Span, Window
 
-__all__ = ["Batch", "ScoredBatch", "rescale", "sink_to_snapshots", "windowed_pca"]
+__all__ = ["Batch", "ScoredBatch", "rescale", "sink_to_features", "sink_to_snapshots", "windowed_pca"]
 
 
 class rescale(Stream):
@@ -73,7 +78,7 @@ class windowed_pca(Stream):
         accept_after: how long a change must last to become the new normal. By default, three windows.
         smooth: when monitoring, alarm by the median score of this many rows.
         lags: put this many earlier rows of its key, or else its partition, beside each row.
-        align: rotate each model's output to match the previous model's.
+        align: rotate each model's output to match the previous model's. By default, only for an online store.
         model_per_key: give each of the batches' `keys` its own windows, models and alarms.
         metrics: a `Metrics`, which serves what this node does to Prometheus.
         partitions: without `rescale`, how many partitions to wait for. By default, those seen so far.
@@ -110,7 +115,7 @@ class windowed_pca(Stream):
         accept_after: Span | None = None,
         smooth: int = 1,
         lags: int = 0,
-        align: bool = False,
+        align: bool | None = None,
         model_per_key: bool = False,
         metrics: Meter | None = None,
         random_state: int | None = None,
@@ -134,7 +139,7 @@ class windowed_pca(Stream):
             limits=limits,
             false_alarm_rate=false_alarm_rate,
             lags=lags,
-            align=align,
+            align=False if align is None else align,
         )
         if not isinstance(metrics, Meter | None):
             raise SettingError(f"metrics is {metrics!r}, but must be a Metrics, such as hybridpca.Metrics(9464).")
@@ -153,7 +158,9 @@ class windowed_pca(Stream):
                 raise SettingError("partitions was given to both rescale and windowed_pca. Give it to rescale only.")
         cluster = dealer.cluster if dealer and method != "hashing" else ClusterSpec(workers=0)
         work = Work(plan, cluster, dealer.routing if dealer else "rescale", metrics or NO_METER)
-        self.work = work
+        self.work, self._align = work, align
+        # What ends with the job.
+        self.resources = ExitStack()
         self._host: Pushed | follow
         if source is None:
             crew = Crew(cluster.open(), work.meter)
@@ -196,6 +203,14 @@ class windowed_pca(Stream):
         # The caller may reuse its buffer before the other thread has read it.
         return self.loop.run_in_executor(self._off_loop, self._host.job.accept, copy.deepcopy(x), receipt)
 
+    def prefer_alignment(self) -> None:
+        if self._align is None and isinstance(plan := self.work.plan, Plan):
+            if self.counts.rows:
+                raise SettingError("The node has had rows, so it is too late to align them. Add its sinks first.")
+            self.work = self.work._replace(plan=(plan := replace(plan, spec=replace(plan.spec, align=True))))
+            if not isinstance(job := self._host.job, UnwindowedJob):
+                job.replan(plan)
+
     def rebaseline(self, key: object = None) -> None:
         """Take the present as the new normal, from the next batch at the latest. Any thread or sink may call this."""
         if not self._monitors:
@@ -212,16 +227,22 @@ class windowed_pca(Stream):
 
         After `follow`, it is that source's `run`, and open windows stay in the checkpoint.
         """
-        return self.loop.run_in_executor(None, self._host.flush) if self.asynchronous else self._host.flush()
+        return self.loop.run_in_executor(None, self._flush) if self.asynchronous else self._flush()
 
     def close(self) -> None:
         """Stop without closing the open windows."""
-        self._host.stop()
+        with suppress(RedisError), self.resources:
+            self._host.stop()
+
+    def _flush(self) -> None:
+        with self.resources:
+            self._host.flush()
 
 
 class sink_to_snapshots(Sink):
     """Publish each model to the store at `url`. With `keep`, only that many of the newest versions stay.
 
+    With `redis`, an address, each goes there too.
     Placed directly on `windowed_pca`, it numbers that node's models and scores with the store's versions.
     """
 
@@ -231,14 +252,20 @@ class sink_to_snapshots(Sink):
         url: Location,
         *,
         keep: int | None = None,
+        redis: str | None = None,
         storage_options: StorageOptions = None,
         stream_name: str | None = None,
     ) -> None:
-        self._store = Store(url, storage_options, keep)
+        self._store = Store(url, storage_options, keep, redis)
         self._store.check_writable()
         self._numbers = upstream.versions if isinstance(upstream, windowed_pca) else None
         if self._numbers is not None and self._numbers.store is None:
             self._numbers.store = meter_store(self._store, upstream.work.meter, upstream.work.plan)
+        self._mirroring = ExitStack()
+        self._mirroring.enter_context(mirrored(self._store))
+        for node in (upstream, *loops.ancestors(upstream)):
+            if isinstance(node, windowed_pca):
+                node.resources.push(self._mirroring)
         super().__init__(upstream, stream_name=stream_name)
 
     def update(self, x: Model, who: Any = None, metadata: Any = None) -> Any:
@@ -253,7 +280,8 @@ class sink_to_snapshots(Sink):
         if self._numbers is not None and self._numbers.store is self._store:
             self._numbers.store = None
         super().destroy()
+        self._mirroring.close()
 
 
-for _node in (rescale, windowed_pca, sink_to_snapshots):
+for _node in (rescale, windowed_pca, sink_to_features, sink_to_snapshots):
     Stream.register_api()(_node)

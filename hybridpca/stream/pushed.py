@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from hybridpca.cluster.routing import make_router
 from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core.meter import NO_METER, Meter
+from hybridpca.errors import HybridPCAError
 from hybridpca.stream import loops
 from hybridpca.stream.hashing_job import HashingJob
 from hybridpca.stream.keyed_job import KeyedJob
@@ -27,6 +28,7 @@ _Job: TypeAlias = ResumableJob | KeyedJob | RetainingJob | HashingJob
 _TICK_SECONDS = 0.02
 # In this process no rows wait to be scored, and a tick only looks for idle partitions.
 _IDLE_TICK_SECONDS = 0.25
+_POLL_SECONDS = 1
 
 
 class Work(NamedTuple):
@@ -51,19 +53,20 @@ class Pushed:
             router = make_router("key", 1, crew.workers.hosts)
             self.job = KeyedJob(work.plan, partitions, crew, router, node.versions, self._outputs, self.rebaseline)
         else:
-            make = partial(_live_job, work, work.plan, partitions, node.versions, self.rebaseline)
+            make = partial(_live_job, work, partitions, node.versions, self.rebaseline)
             if work.cluster.client is None and work.cluster.scheduler is None:
-                self.job = make(crew, self._outputs)
+                self.job = make(work.plan, crew, self._outputs)
             else:
                 parts = node.versions, self._outputs, self._stopped
-                self.job = RetainingJob(crew, lambda: Crew(work.cluster.open(), work.meter), make, *parts)
+                self.job = RetainingJob(crew, lambda: Crew(work.cluster.open(), work.meter), work.plan, make, *parts)
         self._flushed = False
         self._unheard: deque[Exception] = deque(maxlen=1)
         self._queues = loops.Queues(self._unheard.append)
         self._queues.watch(loops.ancestors(node))
         if self._queues:
             loops.check_before_emitting(node, partial(_raise_unheard, self._unheard))
-        threading.Thread(target=_keep_ticking, args=(self.job, self._stopped), daemon=True).start()
+        for routine in (_keep_ticking, _keep_polling):
+            threading.Thread(target=routine, args=(self.job, self._stopped), daemon=True).start()
         weakref.finalize(node, self._stopped.set)
 
     def flush(self) -> None:
@@ -87,10 +90,10 @@ class Pushed:
 
 def _live_job(
     work: Work,
-    plan: Plan,
     partitions: int | None,
     versions: Versions,
     asked: threading.Event,
+    plan: Plan,
     crew: Crew,
     outputs: Outputs,
 ) -> ResumableJob:
@@ -109,6 +112,12 @@ def _keep_ticking(job: _Job, stopped: threading.Event) -> None:
     while not stopped.wait(_IDLE_TICK_SECONDS if job.crew.workers.inline else _TICK_SECONDS):
         # The job keeps its failure for the next `emit` or `flush`.
         with suppress(Exception):
-            job.poll_requests()
             job.tick()
     job.crew.close()
+
+
+def _keep_polling(job: _Job, stopped: threading.Event) -> None:
+    """Apart from the ticks, which must not wait for the store."""
+    while not stopped.wait(_POLL_SECONDS):
+        with suppress(HybridPCAError):
+            job.poll_requests()

@@ -24,6 +24,7 @@ from hybridpca.stream.batch import ScoredBatch
 from hybridpca.stream.incidents import Event
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.outputs import Channel, Counts, Outputs
+from hybridpca.stream.plan import Plan
 from hybridpca.stream.recovery import Attempts, result_of
 from hybridpca.stream.resumable import ResumableJob
 from hybridpca.stream.versions import Versions
@@ -72,13 +73,14 @@ class RetainingJob:
         self,
         crew: Crew,
         open_crew: Callable[[], Crew],
-        make_job: Callable[[Crew, Outputs], ResumableJob],
+        plan: Plan,
+        make_job: Callable[[Plan, Crew, Outputs], ResumableJob],
         versions: Versions,
         outputs: Outputs,
         stopped: threading.Event,
     ) -> None:
         self._open_crew = open_crew
-        self._make_job = make_job
+        self._plan, self._make_job = plan, make_job
         self._versions = versions
         self._outputs = _SentOnce(outputs)
         self._attempts = Attempts(stopped)
@@ -116,6 +118,10 @@ class RetainingJob:
             self._steps.append(step)
             self._bytes += _BATCH_BYTES + (self.counts.rows - rows) * self._job.row_bytes
 
+    def replan(self, plan: Plan) -> None:
+        self._plan = plan
+        self._job.replan(plan)
+
     def poll_requests(self) -> None:
         self._job.poll_requests()
 
@@ -141,7 +147,7 @@ class RetainingJob:
             self._folder.cleanup()
 
     def _begin(self, crew: Crew) -> None:
-        self.crew, self._job = crew, self._make_job(crew, self._outputs)
+        self.crew, self._job = crew, self._make_job(self._plan, crew, self._outputs)
         self._writer = crew.lane("checkpoints", 1)
 
     def _do(self, action: Callable[[], None]) -> None:

@@ -30,6 +30,15 @@ class Versions:
         self._looked = 0
         # If asked for: the last models by their windows, for a job that may make them again.
         self.recent: dict[object, Model] | None = None
+        # What a rollback has pinned the store to, as of the last look.
+        self.pinned: Model | None = None
+
+    def look_for_pin(self) -> bool:
+        """Whether it has changed."""
+        if self.store is None or (version := self.store.pinned()) == (self.pinned and self.pinned.version):
+            return False
+        self.pinned = None if version is None else self.store.read(version).model
+        return True
 
     def resume(self, after: int, require_turn: Callable[[], None]) -> None:
         """From now on, a model of the same rows as a stored version above `after` is that version."""
@@ -79,7 +88,8 @@ class Versions:
             for version in store.versions():
                 if version > max(self._looked, self._last):
                     with suppress(SnapshotError):
-                        self._later[_window_of(store.read(version).model)] = version
+                        if (snapshot := store.read(version)).copy_of is None:
+                            self._later[_window_of(snapshot.model)] = version
             self._looked = latest
         if (version := self._later.pop(_window_of(model), 0)) > self._last:
             with suppress(SnapshotError):
@@ -92,7 +102,8 @@ def _window_of(model: Model) -> object:
 
 
 def _same_rows(stored: Model, model: Model) -> bool:
-    if (stored.n_samples, stored.components.shape) != (model.n_samples, model.components.shape):
+    # Not the number of components: under a share of the variance, that may follow from a provisional model.
+    if (stored.n_samples, stored.mean.shape) != (model.n_samples, model.mean.shape):
         return False
     apart, size = (np.linalg.norm(mean / model.scale) for mean in (stored.mean - model.mean, model.mean))
     allowed = _SAME_MEAN * np.sqrt(model.total_variance / max(model.n_samples, 1)) + 4 * np.finfo(float).eps * size

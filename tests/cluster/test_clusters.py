@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+from functools import partial
 
 import numpy as np
 import psutil
@@ -18,7 +19,7 @@ from hybridpca.core.tiling import Tiling
 from hybridpca.store.snapshots import Store
 from hybridpca.stream import retaining
 from tests.servers import eventually
-from tests.support import assert_is_pca_of, assert_level, correlated, pipeline, process_cluster, seconds
+from tests.support import assert_is_pca_of, assert_level, correlated, pipeline, process_cluster, python, seconds
 
 
 def listening():
@@ -112,6 +113,9 @@ def test_pushed_batches_outlive_workers_that_die_join_and_leave(monkeypatch, tmp
         def kill():
             os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
 
+        def has_changed(before):
+            return set(client.nthreads()) != before and len(client.nthreads()) == len(client.cluster.worker_spec)
+
         changes = {100: kill, 900: kill, 1200: lambda: client.cluster.scale(3), 1600: lambda: client.cluster.scale(1)}
         for start in range(0, 2000, 50):
             source.emit(Batch(X[start : start + 50], times[start : start + 50], ids=range(start, start + 50)))
@@ -119,8 +123,11 @@ def test_pushed_batches_outlive_workers_that_die_join_and_leave(monkeypatch, tmp
                 eventually(lambda: len(models) == 8)
                 source.emit(Batch(X[:1], times[:1], ids=[-1]))
             if start in changes:
+                before = set(client.nthreads())
                 changes[start]()
-                time.sleep(3)
+                # Dask may lose a worker for good if it is scaled down while one restarts.
+                eventually(partial(has_changed, before))
+                time.sleep(1.5)
         kill()
         node.flush()
     assert [model.version for model in models] == list(range(1, 23)) == Store(tmp_path).versions()
@@ -138,3 +145,19 @@ def test_a_cluster_that_has_gone_is_an_error_and_not_a_hang():
     with pytest.raises(HybridPCAError, match="has closed"):
         source.emit(Batch(correlated(150, 4)))
         node.flush()
+
+
+BLAS_LIMIT = """
+import numpy as np, streamz, threadpoolctl, hybridpca
+limit = lambda: max(one["num_threads"] for one in threadpoolctl.threadpool_info() if one["user_api"] == "blas")
+X, before = np.random.default_rng(0).normal(size=(2000, 700)), limit()
+hybridpca.HybridPCA(2).fit(X).transform(X)
+with streamz.Stream().rescale(1).windowed_pca(2, hybridpca.Window("1000rows")):
+    during = limit()
+print(before, during, limit())
+"""
+
+
+@pytest.mark.skipif(os.cpu_count() < 2, reason="BLAS has one thread anyway")
+def test_the_programs_own_blas_limit_comes_back():
+    assert python("-c", BLAS_LIMIT, env={"OPENBLAS_NUM_THREADS": "2"}).stdout == "2 1 2\n"

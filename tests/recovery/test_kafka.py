@@ -23,9 +23,7 @@ WINDOW = ["--window", "30s", "--slide", "10s", "--components", 2]
 FIELDS = ["--time-column", "time", "--id-column", "id"]
 
 
-@pytest.fixture(autouse=True)
-def in_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_folder")
 
 
 def catch_up(url, *options, name="run"):

@@ -21,9 +21,7 @@ WINDOW = Window("30s", "10s")
 FIELDS = {"time_column": "time", "id_column": "id"}
 
 
-@pytest.fixture(autouse=True)
-def in_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_folder")
 
 
 def doubled(batch):

@@ -13,8 +13,8 @@ import pytest
 
 from hybridpca import HybridPCA, HybridPCAError, load_model, save_model
 from hybridpca.errors import SnapshotError
-from hybridpca.store.folder import shown
-from hybridpca.store.format import Snapshot, decode, encode
+from hybridpca.redaction import shown
+from hybridpca.store.format import Snapshot, decode
 from hybridpca.store.snapshots import Store
 from tests.support import assert_is_pca_of, correlated, python
 
@@ -152,13 +152,13 @@ def test_the_model_in_force_at_a_time_even_after_a_replay_of_older_data(tmp_path
 
 
 def test_no_altered_byte_or_truncation_goes_unnoticed():
-    data = encode(Snapshot(MODEL, np.datetime64("2026-01-01"), 0))
+    data = Snapshot(MODEL, np.datetime64("2026-01-01"), 0).data
     refused = 0
     for at in range(0, len(data), 3):
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 0x41]) + data[at + 1 :]):
             try:
                 # Some bytes of a zip file, such as its dates, carry nothing.
-                assert encode(decode(damaged, "It")) == data
+                assert replace(decode(damaged, "It")).data == data
             except SnapshotError as error:
                 refused += "is damaged" in str(error)
     assert refused > len(data) / 2

@@ -1,0 +1,1 @@
+"""Gets models to their consumers."""
