@@ -1,12 +1,13 @@
 import doctest
 import re
 
+import numpy as np
 import pytest
 
-from hybridpca import estimator
+from hybridpca import Window, estimator, roll_back
 from hybridpca.cli.settings import RunSettings
 from hybridpca.cluster import routing
-from tests.support import ROOT
+from tests.support import ROOT, correlated, pipeline, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,6 +22,27 @@ def test_python_examples_run(code, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(code, {})
     assert capsys.readouterr().out or list(tmp_path.iterdir())
+
+
+WITHOUT_HYBRIDPCA = """
+import sys
+np.save("Z.npy", reduce(sys.argv[1], np.load("X.npy")))
+assert "hybridpca" not in sys.modules
+"""
+
+
+@pytest.mark.parametrize("options", [{}, {"standardize": True, "whiten": True, "align": True}])
+@pytest.mark.parametrize("code", examples("python consumer"))
+def test_the_ten_line_consumer(code, options, bucket, minio, tmp_path):
+    source, node, models = pipeline(3, Window("100rows"), **options)
+    node.sink_to_snapshots(bucket[0], storage_options=bucket[1])
+    np.save(tmp_path / "X.npy", X := correlated(300, 6, offset=5))
+    source.emit(X)
+    node.flush()
+    roll_back(bucket[0], 2, storage_options=bucket[1])
+    python("-c", code + WITHOUT_HYBRIDPCA, bucket[0], env=minio, cwd=tmp_path)
+    np.testing.assert_allclose(np.load(tmp_path / "Z.npy"), models[1].transform(X), atol=1e-12)
+    assert len(list(filter(None, code.splitlines()))) <= 10
 
 
 @pytest.mark.parametrize("code", examples("yaml"))

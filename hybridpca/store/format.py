@@ -14,7 +14,7 @@ import numpy as np
 
 from hybridpca.core.encoding import Encoding
 from hybridpca.core.hashing import HashingModel
-from hybridpca.core.model import Bound, Convergence, Limits, Model
+from hybridpca.core.model import ABSENT, Bound, Convergence, Limits, Model
 from hybridpca.core.rows import Array
 from hybridpca.core.tsne_map import MapModel
 from hybridpca.errors import SnapshotError
@@ -69,6 +69,7 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
 
 def _encode(snapshot: Snapshot) -> bytes:
     arrays = {name: getattr(snapshot.model, name) for name in snapshot.model.array_names}
+    arrays = {name: array for name, array in arrays.items() if array.shape != ABSENT.shape}
     metadata = describe(snapshot)
     metadata["sha256"] = _checksum(arrays, metadata)
     buffer = io.BytesIO()

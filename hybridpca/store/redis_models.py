@@ -12,12 +12,14 @@ from hybridpca.store.redis_place import RedisPlace
 _LOOK_SECONDS = 1
 
 # By the time of storing, which rises with the version, and also when a store is deleted and begun again.
-_PUT_IF_NEWER = """
-if tonumber(redis.call('HGET', KEYS[1], 'created') or 0) < tonumber(ARGV[1]) then
-    redis.call('HSET', KEYS[1], 'created', ARGV[1], 'version', ARGV[2], 'snapshot', ARGV[3])
-    redis.call('PUBLISH', KEYS[1], ARGV[2])
+_SWAP_IF_NEWER = """
+local created, version = unpack(redis.call('HMGET', KEYS[2], 'created', 'version'))
+if tonumber(redis.call('HGET', KEYS[1], 'created') or 0) < tonumber(created) then
+    redis.call('RENAME', KEYS[2], KEYS[1])
+    redis.call('PUBLISH', KEYS[1], version)
     return 1
 end
+redis.call('DEL', KEYS[2])
 return 0
 """
 
@@ -26,7 +28,6 @@ class RedisModels:
     def __init__(self, url: str) -> None:
         self._place = RedisPlace(url)
         self.label = self._place.label
-        self._put_if_newer = self._place.client.register_script(_PUT_IF_NEWER)
 
     def claim(self, store: str) -> bool:
         """Reserve the name for the store at that place. Whether it was free, as after a restart of Redis."""
@@ -42,9 +43,14 @@ class RedisModels:
 
     def put(self, snapshot: Snapshot) -> bool:
         """Whether it was newer than what Redis had."""
-        values = int(snapshot.created.astype("datetime64[us]").astype(np.int64)), snapshot.model.version, snapshot.data
-        with self._place.asking():
-            return bool(self._put_if_newer([self._name(snapshot.model.key)], values))
+        created, staged = int(snapshot.created.astype("datetime64[us]").astype(np.int64)), f"{self._place.name}:staged"
+        with self._place.asking() as client:
+            # Staged in the same transaction, since a script is slow to copy a large argument.
+            both = client.pipeline()
+            both.hset(
+                staged, mapping={"created": created, "version": snapshot.model.version, "snapshot": snapshot.data}
+            )
+            return bool(both.eval(_SWAP_IF_NEWER, 2, self._name(snapshot.model.key), staged).execute()[1])
 
     def watch(self, key: str | None) -> Iterator[Snapshot | None]:
         """Each model as it comes, and None about every second in between."""
@@ -53,16 +59,16 @@ class RedisModels:
             news.subscribe(name)
             while True:
                 # Redis drops notifications while a subscriber is away, so they only cut the wait short.
-                news.get_message(timeout=_LOOK_SECONDS)
-                if (created := client.hget(name, "created")) is None:
+                if not news.get_message(timeout=_LOOK_SECONDS) and had and client.hget(name, "created") == had:
+                    yield None
+                    continue
+                had, data = client.hmget(name, "created", "snapshot")
+                if data is None:
                     raise SnapshotNotFoundError(
                         f"{self.label} has no model{f' for the key {key!r}' * (key is not None)}. "
                         "Check the name and the key, or start a job with --redis."
                     )
-                if had == (had := created):
-                    yield None
-                else:
-                    yield decode(client.hget(name, "snapshot") or b"", f"The model in {self.label}")
+                yield decode(data, f"The model in {self.label}")
 
     def _name(self, key: str | None) -> str:
         return f"{self._place.name}:model" + ("" if key is None else f":{key}")

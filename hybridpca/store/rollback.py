@@ -46,7 +46,7 @@ def _ended(pins: list[Pin]) -> list[Pin]:
 
 def _announce(root: Store, store: Store, pins: list[Pin]) -> None:
     write_pins(store.folder, pins)
-    store.point_to_current(store.latest())
+    store.point_to_current(store.latest(), store.pinned())
     ring(root.folder)
     if store.mirror is not None:
         store.mirror.offer(store.read())

@@ -204,25 +204,25 @@ class Store:
             while True:
                 if (found := stored(latest := self._latest())) is not None:
                     # Its writer may have died before pointing to it.
-                    self.point_to_current(latest)
+                    self.point_to_current(latest, self.pinned())
                     return found
                 snapshot = self._after(latest, model, copy_of)
                 if self._claim(snapshot):
                     break
             # Without its bytes.
             self._written = replace(snapshot)
-            current = self.point_to_current(snapshot.model.version)
-            if self.mirror is not None and current == snapshot.model.version:
+            pinned = self.pinned()
+            if self.mirror is not None and pinned is None:
                 self.mirror.offer(snapshot)
+            current = self.point_to_current(snapshot.model.version, pinned)
             for version in self.versions()[: -self._keep] if self._keep else ():
                 # Those after a pinned version stay too, since writers rely on there being no gap.
                 if version < current:
                     self.folder.remove(_name(version))
         return snapshot.model
 
-    def point_to_current(self, latest: int) -> int:
+    def point_to_current(self, latest: int, pinned: int | None) -> int:
         """A slow writer can overwrite a newer pointer, so each looks again after writing."""
-        pinned = self.pinned()
         while True:
             current = pinned or latest
             pointer: dict[str, object] = {"format_version": FORMAT_VERSION, "version": current, "path": _name(current)}

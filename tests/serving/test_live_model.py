@@ -148,7 +148,7 @@ def test_a_version_without_a_pointer_is_found(tmp_path, monkeypatch):
     monkeypatch.setattr(live_model, "_THOROUGH_SECONDS", 0.1)
     save_model(fitted(1), "store")
     with LiveModel("store") as live:
-        monkeypatch.setattr(Store, "point_to_current", lambda self, latest: latest)
+        monkeypatch.setattr(Store, "point_to_current", lambda self, latest, pinned: latest)
         save_model(fitted(2), "store")
         assert live.wait_for(2, 10)
 

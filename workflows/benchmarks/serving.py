@@ -35,7 +35,7 @@ def servers():
 def consume(url, pipe):
     """Answers each version with the time at which that model has scored a row."""
     with LiveModel(url) as live:
-        row = np.ones(live.model.n_features, np.float32)
+        row = live.model.mean.astype(np.float32)
         pipe.send(None)
         while version := pipe.recv():
             live.wait_for(version, 30).score(row)
@@ -43,20 +43,20 @@ def consume(url, pipe):
 
 
 def delays(store, model, url):
-    """Milliseconds from the call that publishes to the first score; and what a bare durable write of it takes."""
+    """Milliseconds to the first score, from the call that publishes and from when the store has the whole model."""
+    create, stored = store.folder.create, []
+    store.folder.create = lambda *file: (create(*file), stored.append(time.monotonic()))[0]
     ours, theirs = multiprocessing.Pipe()
     consumer = multiprocessing.get_context("spawn").Process(target=consume, args=(url, theirs))
     consumer.start()
     ours.recv()
-    found, data = [], store.read().data
+    found = []
     for _ in range(SWAPS):
         ours.send(store.latest() + 1)
         time.sleep(PAUSE_SECONDS)
         began = time.monotonic()
         store.publish(model)
-        took, began = ours.recv() - began, time.monotonic()
-        store.folder.replace("probe", data)
-        found.append((took, time.monotonic() - began))
+        found.append(ours.recv() - np.array([began, stored[-1]]))
     ours.send(0)
     consumer.join()
     return 1000 * np.array(found).T
@@ -65,7 +65,8 @@ def delays(store, model, url):
 def distribution():
     model = HybridPCA(COMPONENTS, standardize=True).fit(generated(4000, 3000)).model_
     print(f"\n### From publishing a 3,000 x 50 model to its first score, over {SWAPS} models\n")
-    print("| Store | Consumer follows | Median, ms | 99% | 99% of a bare write |\n| --- | --- | ---: | ---: | ---: |")
+    print("| Store | Consumer follows | From the call: median, ms | 99% | Once stored: median | 99% |")
+    print("| --- | --- |" + " ---: |" * 4)
     with servers() as (folder, redis), Minio(folder) as minio:
         ways = ["Redis", "gRPC, from Redis", "gRPC, from the folder", "the folder"]
         for number, (kind, way) in enumerate([*(("folder", way) for way in ways), *(("MinIO", w) for w in ways[:2])]):
@@ -74,12 +75,11 @@ def distribution():
             store = Store(place, minio.options if kind == "MinIO" else None, 5, url if "Redis" in way else None)
             store.publish(model)
             with ExitStack() as stack:
-                took, bare = delays(
-                    store, model, stack.enter_context(served(folder, url)).url if "gRPC" in way else url
-                )
-            median, high, written = *np.percentile(took, [50, 99]), np.percentile(bare, 99)
-            print(f"| {kind} | {way} | {median:.1f} | {high:.1f} | {written:.1f} |")
-            verdict("The 99th percentile, in ms", high, 20, most=True)
+                url = stack.enter_context(served(folder, url)).url if "gRPC" in way else url
+                figures = np.percentile(delays(store, model, url), [50, 99], axis=1).T.ravel()
+            print(f"| {kind} | {way} | {' | '.join(f'{figure:.1f}' for figure in figures)} |")
+            verdict("The 99th percentile from the call, in ms", figures[1], 20, most=True)
+            verdict("Once stored", figures[3], 20, most=True)
 
 
 def online_store():
