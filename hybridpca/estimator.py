@@ -37,12 +37,14 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         chunk_size: the most features along one side of a chunk of the covariance matrix.
         limits: how `model_` gets its alarm limits: "calibrated" on held-out rows, "textbook" or "mean-error".
         false_alarm_rate: the share of normal rows that may alarm.
+        batch_size, copy: taken so that it can stand in for `IncrementalPCA`. They have no effect.
 
     Attributes:
         model_: the fitted `Model`. It is calibrated, and after `partial_fit` also solved, when first used.
         components_: (components, features), float64 like all fitted statistics.
         explained_variance_, explained_variance_ratio_, singular_values_: (components,)
-        mean_, scale_: (features,)
+        mean_, scale_, var_: (features,)
+        noise_variance_: the mean variance of the directions that are dropped.
 
     >>> X = np.array([[1.0, 1.0], [2.0, 2.0], [3.0, 3.0]])
     >>> HybridPCA(1).fit(X).explained_variance_
@@ -64,6 +66,8 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         device: str = "cpu",
         limits: str = "calibrated",
         false_alarm_rate: float = 0.01,
+        batch_size: int | None = None,
+        copy: bool = True,
     ) -> None:
         self.n_components = n_components
         self.method = method
@@ -77,6 +81,8 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         self.device = device
         self.limits = limits
         self.false_alarm_rate = false_alarm_rate
+        self.batch_size = batch_size
+        self.copy = copy
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to `X` (rows, features), forgetting any earlier rows. If `X` is refused, nothing changes.
@@ -125,6 +131,15 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         model = self._solved
         return _map(model.inverse_transform, _dask_input().whole_rows(X) if _is_dask(X) else X, model.n_features)
 
+    def get_covariance(self) -> Array:
+        """(features, features) in scaled units: the components' variances, and `noise_variance_` in all others."""
+        basis, noise = self.components_, self.noise_variance_
+        excess = np.maximum(self.explained_variance_ - noise, 0)
+        return np.asarray(basis.T * excess @ basis + noise * np.eye(basis.shape[1]))
+
+    def get_precision(self) -> Array:
+        return np.linalg.pinv(self.get_covariance(), hermitian=True)
+
     @property
     def model_(self) -> Model:
         check_is_fitted(self)
@@ -158,6 +173,18 @@ class HybridPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     @property
     def scale_(self) -> Array:
         return self._solved.scale
+
+    @property
+    def var_(self) -> Array:
+        """Divided by the number of rows, as `IncrementalPCA` has it."""
+        check_is_fitted(self)
+        return self._fit.variances() * (1 - 1 / self.n_samples_seen_) if self._fit.learns else np.empty(0)
+
+    @property
+    def noise_variance_(self) -> float:
+        model = self._solved
+        dropped = min(model.n_features, model.n_samples) - model.n_components
+        return model.residual_variance / dropped if dropped > 0 else 0.0
 
     @property
     def n_components_(self) -> int:

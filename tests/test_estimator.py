@@ -9,10 +9,11 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from sklearn.datasets import make_classification
-from sklearn.decomposition import PCA
+from sklearn.decomposition import PCA, IncrementalPCA
 from sklearn.exceptions import NotFittedError
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from hybridpca import HybridPCA
@@ -152,3 +153,20 @@ def test_bad_options_are_explained(options, message):
         pca.fit(correlated(3, 4))
     with pytest.raises(NotFittedError):
         pca.transform(correlated(3, 4))
+
+
+def test_it_stands_in_for_incremental_pca():
+    X = correlated(900, 12, offset=3)
+    labels = X[:, 0] > 3
+    # With one batch, IncrementalPCA is exact too.
+    ours, theirs = (kind(4, batch_size=900, copy=True).fit(X) for kind in (HybridPCA, IncrementalPCA))
+    for name in ("components_", "singular_values_", "explained_variance_ratio_", "mean_", "var_", "noise_variance_"):
+        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-8, err_msg=name)
+    np.testing.assert_allclose(ours.get_covariance(), theirs.get_covariance(), atol=1e-8)
+    np.testing.assert_allclose(ours.get_precision(), theirs.get_precision(), atol=1e-6)
+    grid = {"pca__n_components": [2, 6], "pca__whiten": [False, True], "pca__batch_size": [900]}
+    found = [
+        GridSearchCV(Pipeline([("pca", kind()), ("classifier", RidgeClassifier())]), grid, cv=2).fit(X, labels)
+        for kind in (HybridPCA, IncrementalPCA)
+    ]
+    np.testing.assert_allclose(*(search.cv_results_["mean_test_score"] for search in found))

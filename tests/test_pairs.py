@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 from hybridpca import HybridPCAError
+from hybridpca.core import accuracy
 from hybridpca.store.snapshots import Store
 from hybridpca.stream.recovery import Keeper
 from tests.support import command, seconds
@@ -122,6 +123,8 @@ def check_scores(rows, output, models):
 )
 def test_pairs(job, in_folder, monkeypatch):
     job = SimpleNamespace(**job)
+    # So that a sketch has fewer rows than a window.
+    monkeypatch.setattr(accuracy, "_LEAST_BUDGET", 300)
     run(job, frame := rows_for(job), monkeypatch)
     output = pd.read_parquet("out.parquet")
     assert output.id.astype(int).tolist() == list(range(ROWS)) and output.model_version.any()

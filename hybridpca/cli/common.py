@@ -5,19 +5,17 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
 
-from hybridpca.cli.display import counted, notices
+from hybridpca.cli.display import notices
 from hybridpca.cli.settings import FitSettings, MonitorSettings, RunSettings, Settings, flag, missing
 from hybridpca.cluster.workers import ClusterSpec
 from hybridpca.core.meter import NO_METER, Meter
 from hybridpca.core.model import Model
-from hybridpca.core.rows import listed
 from hybridpca.core.spec import PCASpec
 from hybridpca.errors import SettingError
 from hybridpca.redaction import shown
 from hybridpca.sinks.online import Online
 from hybridpca.sinks.outlets import Destination
 from hybridpca.sources.choices import Choices
-from hybridpca.sources.columns import Columns
 from hybridpca.sources.files import FileSource
 from hybridpca.sources.kafka_topic import is_kafka
 from hybridpca.store.mirror import mirrored
@@ -26,8 +24,6 @@ from hybridpca.stream.plan import HashingPlan, Plan, WatchOptions, for_each_key,
 from hybridpca.stream.recovery import Recovery, RecoveryOptions
 from hybridpca.windows.window import Window
 
-MOST_NOTICES = 10
-_MOST_NAMES = 40
 _LEAST_CLUSTER_BYTES, _LEAST_CLUSTER_PANE_VALUES, _MOST_LOCAL_WIDTH = 100 << 20, 1 << 20, 1000
 
 
@@ -45,6 +41,8 @@ def plan_of(settings: RunSettings) -> Plan | HashingPlan:
     inits = Store(settings.init, settings.storage_options) if settings.init else None
     of_some_key = inits.any_keys_model() if inits and settings.model_per else None
     init = of_some_key or (inits.read().model if inits else None)
+    if init is not None and init.n_components and "components" not in settings.model_fields_set:
+        notices.print(f"New models keep 95% of the variance. To keep --init's, give --components {init.n_components}.")
     watch = WatchOptions(settings.accept_after, settings.smooth) if isinstance(settings, MonitorSettings) else None
     plan = make_plan(spec_of(settings, steady=True), window, settings.decay, settings.refresh_every, init, watch)
     return for_each_key(plan, inits if of_some_key else None) if settings.model_per else plan
@@ -92,6 +90,8 @@ def writable_store(
 ) -> AbstractContextManager[Store]:
     store = meter_store(Store(settings.store, settings.storage_options, settings.keep, settings.redis), meter, plan)
     store.check_writable()
+    if pinned := store.pinned():
+        notices.print(f"The store is pinned to version {pinned}, so new models wait for `rollback --release`.")
     return mirrored(store)
 
 
@@ -121,37 +121,6 @@ def destinations(settings: Settings) -> dict[str, Destination]:
         if (other := seen.setdefault(destination.place, flag(name))) != flag(name):
             raise SettingError(f"{other} and {flag(name)} are both {shown(destination.url)}. Give each its own.")
     return found
-
-
-def show_columns(columns: Columns, source: str) -> None:
-    selection = columns.selection
-    numbers, categories = selection.features, selection.encoding.categories
-    notices.print(f"Reading {source} with {counted(selection.width, 'feature')}.")
-    roles = {
-        "Numbers": numbers,
-        "Categories": [category.column for category in categories if category.levels],
-        "Categories, hashed": [category.column for category in categories if not category.levels],
-    }
-    for role, names in roles.items():
-        if names:
-            notices.print(f"{role} ({len(names):,}): {listed(names, _MOST_NAMES)}.")
-    if selection.time:
-        written = f", {selection.time_format}" if selection.time_format else ""
-        notices.print(f"Time: {listed(list(filter(None, [selection.time, selection.clock])))}{written}.")
-    if selection.id:
-        notices.print(f"Id: {selection.id!r}.")
-    if selection.key:
-        notices.print(f"A model for each {selection.key!r}.")
-    by_reason: dict[str, list[str]] = {}
-    for name, reason in columns.left_out.items():
-        by_reason.setdefault(reason, []).append(name)
-    for reason, left in by_reason.items():
-        for name in left[:MOST_NOTICES]:
-            notices.print(f"Leaving out {name!r}: {reason}.")
-        if len(left) > MOST_NOTICES:
-            notices.print(f"Leaving out {counted(len(left) - MOST_NOTICES, 'more column')} for that reason.")
-    for name in columns.doubtful[:MOST_NOTICES]:
-        notices.print(f"{name!r} looks like an id. If it is one, name it with --ignore, --id-column or --categories.")
 
 
 def _window(settings: RunSettings) -> Window:

@@ -37,8 +37,9 @@ def _differences(before: Model, after: Model) -> dict[str, Any]:
     shared = [name for name in old if name in new]
     at_old, at_new = ([places[name] for name in shared] for places in (old, new))
     shifts = (after.mean[at_new] - before.mean[at_old]) / before.scale[at_old]
-    moved = [at for at in np.argsort(-np.abs(shifts), kind="stable")[:_SHOWN_FEATURES] if shifts[at]]
-    alike = old == new and before.lags == after.lags and before.n_components and after.n_components
+    learned = before.n_components and after.n_components
+    moved = [at for at in np.argsort(-np.abs(shifts), kind="stable")[:_SHOWN_FEATURES] if shifts[at] and learned]
+    alike = old == new and before.lags == after.lags and learned
     limits = zip(before.limits._fields, before.limits, after.limits, strict=True)
     return {
         "versions": [before.version, after.version],

@@ -8,9 +8,14 @@ from rich.console import Console
 from rich.progress import Progress, TaskID
 
 from hybridpca.core.model import NO_LIMIT, Model
+from hybridpca.core.rows import listed
 
 if TYPE_CHECKING:
+    from hybridpca.sources.columns import Columns
     from hybridpca.stream import file_jobs
+
+MOST_NOTICES = 10
+_MOST_NAMES = 40
 
 # Without markup, a column named [red] stays text.
 results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -53,3 +58,34 @@ def model_line(model: Model) -> str:
         f"{counted(model.n_features, 'feature')} keep {model.explained_variance_ratio.sum():.1%} of the variance "
         f"of {counted(model.n_samples, 'row')}.{sketch}{drawn}{few}"
     )
+
+
+def show_columns(columns: "Columns", source: str) -> None:
+    selection = columns.selection
+    numbers, categories = selection.features, selection.encoding.categories
+    notices.print(f"Reading {source} with {counted(selection.width, 'feature')}.")
+    roles = {
+        "Numbers": numbers,
+        "Categories": [category.column for category in categories if category.levels],
+        "Categories, hashed": [category.column for category in categories if not category.levels],
+    }
+    for role, names in roles.items():
+        if names:
+            notices.print(f"{role} ({len(names):,}): {listed(names, _MOST_NAMES)}.")
+    if selection.time:
+        written = f", {selection.time_format}" if selection.time_format else ""
+        notices.print(f"Time: {listed(list(filter(None, [selection.time, selection.clock])))}{written}.")
+    if selection.id:
+        notices.print(f"Id: {selection.id!r}.")
+    if selection.key:
+        notices.print(f"A model for each {selection.key!r}.")
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in columns.left_out.items():
+        by_reason.setdefault(reason, []).append(name)
+    for reason, left in by_reason.items():
+        for name in left[:MOST_NOTICES]:
+            notices.print(f"Leaving out {name!r}: {reason}.")
+        if len(left) > MOST_NOTICES:
+            notices.print(f"Leaving out {counted(len(left) - MOST_NOTICES, 'more column')} for that reason.")
+    for name in columns.doubtful[:MOST_NOTICES]:
+        notices.print(f"{name!r} looks like an id. If it is one, name it with --ignore, --id-column or --categories.")

@@ -1,17 +1,14 @@
-"""`serve`, `rollback`, `export` and `feast`."""
+"""`serve` and `rollback`."""
 
 import asyncio
-import os
 import signal
-from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from hybridpca.cli.display import model_line, notices, results
 from hybridpca.cli.settings import Publishing
-from hybridpca.errors import SettingError
 from hybridpca.redaction import shown
 from hybridpca.serving.live_model import LiveModel
-from hybridpca.store.folder import Folder, StorageOptions, reaching
+from hybridpca.store.folder import StorageOptions
 from hybridpca.store.rollback import release_pin, roll_back
 
 if TYPE_CHECKING:
@@ -42,11 +39,3 @@ def rollback(url: str, to: int | None, key: str | None, settings: Publishing) ->
         results.print(f"Version {to} is back, as version {model.version}. It stays until `rollback --release`.")
     if redis is None:
         notices.print("If consumers read Redis, and no job or bucket event keeps it current, repeat this with --redis.")
-
-
-def write_file(url: str, data: bytes, storage_options: StorageOptions) -> None:
-    """Whole or not at all."""
-    folder, name = (url.rpartition("/")[0] if "://" in url else os.path.dirname(url)), PurePosixPath(url).name
-    with reaching(url, SettingError):
-        Folder(folder or ".", storage_options).replace(name, data)
-    results.print(f"Wrote {shown(url)}.")

@@ -9,6 +9,7 @@ from hybridpca.stream.incidents import Event, Incident, NewNormal
 from hybridpca.stream.output_rows import event_table
 
 _SHOWN_INCIDENTS = 5
+_SUSPECT_SHARE = 0.25
 _HELD_EVENTS = 10_000
 _CAUSES = {"accept_after": "a change has outlasted --accept-after", "rebaseline": "a rebaseline was asked for"}
 
@@ -46,6 +47,9 @@ class EventLog:
                 f"{counted(incident.rows, 'row')}, "
                 f"up to {incident.peak:.3g} times the limit, from {', '.join(incident.features)}"
             )
+        if self._alarms > _SUSPECT_SHARE * rows:
+            results.print("If that many rows are not faulty, the model has seen too little of how the process wanders.")
+            results.print("Fit it to a longer spell of normal rows, and monitor from --init with a window as long.")
 
 
 def new_normal_line(event: NewNormal) -> str:

@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable
 
 from hybridpca.cli import common
-from hybridpca.cli.common import MOST_NOTICES
-from hybridpca.cli.display import counted, model_line, notices
+from hybridpca.cli.display import MOST_NOTICES, counted, model_line, notices, show_columns
 from hybridpca.cli.events import new_normal_line
 from hybridpca.cli.settings import RunSettings
 from hybridpca.core.meter import Meter
@@ -58,7 +57,7 @@ class _Screen:
 
     def started(self, job: Job, crew: Crew, columns: Columns, resumed: bool) -> None:
         if self._job is None:
-            common.show_columns(columns, self._label)
+            show_columns(columns, self._label)
             # Looking through all that has been imported would halt the job for 0.1 s now and then.
             gc.freeze()
             self._began, self._rows_before = time.monotonic(), job.counts.rows

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 from fsspec.implementations.local import LocalFileSystem
 
 from hybridpca.cli import common
-from hybridpca.cli.display import counted, model_line, notices, progress_bars, results
+from hybridpca.cli.display import MOST_NOTICES, counted, model_line, notices, progress_bars, results, show_columns
 from hybridpca.cli.events import EventLog
 from hybridpca.cli.settings import AlarmSettings, FitSettings, RunSettings, ScoreSettings, Settings, flag
 from hybridpca.core.meter import Meter
@@ -119,7 +119,7 @@ def _run_windows(settings: RunSettings, plan: Plan, store: Store, command: "_Com
         recovery, source = common.recovery_of(settings, store, stop), command.source
         own = {
             "input": "files",
-            "files": source.identity,
+            "files": tuple(file.identity for file in source.files),
             "features": source.columns.features.columns or source.columns.selection.features,
             "out": bool(settings.out or settings.online),
         }
@@ -168,11 +168,10 @@ class _Command:
             attempts.run(attempt)
 
     def copy_offline(self, commit_seconds: float) -> None:
-        """By a name that the same files get again, whichever job reads them."""
-        source, name = self.source, uuid.uuid5(uuid.NAMESPACE_URL, repr(self.source.identity)).hex
-        with closing(self._to["offline"].outlet(name, "offline", None, 1, None)) as outlet:
-            copy_rows((split.read() for split in source.splits()), source.columns.features, outlet, commit_seconds)
-        results.print(f"The unreduced rows are in {shown(self._to['offline'].url)}.")
+        source, to = self.source, self._to["offline"]
+        with closing(to.offline_outlet("files", source.columns, None)) as outlet:
+            added = copy_rows(source.splits(), source.columns.features, outlet, commit_seconds)
+        results.print(f"Added {counted(added, 'row')} that {shown(to.url)} did not have yet.")
 
     @contextmanager
     def attempt(self, job: str) -> Iterator[tuple[FileRun, _Outputs]]:
@@ -230,8 +229,8 @@ def _source(settings: Settings, choices: Choices) -> FileSource:
     for url in filter(is_kafka, settings.inputs):
         raise SettingError(f"{shown(url)} never ends, but this command reads to the end. Use `run` or `monitor`.")
     source = FileSource(settings.inputs, choices, settings.storage_options)
-    common.show_columns(source.columns, counted(len(source.files), "file"))
-    for note in source.notes[: common.MOST_NOTICES]:
+    show_columns(source.columns, counted(len(source.files), "file"))
+    for note in source.notes[:MOST_NOTICES]:
         notices.print(note)
     if not source.has_names:
         notices.print("The input has no header, so its columns are called x0, x1 and so on.")

@@ -1,13 +1,14 @@
 """`report`: from a store and a file of scores to a page."""
 
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from hybridpca.cli.display import results
 from hybridpca.errors import SettingError
 from hybridpca.observe.report import report_html
 from hybridpca.observe.report_data import digest_of
 from hybridpca.redaction import shown
-from hybridpca.store.folder import StorageOptions, filesystem, reaching
+from hybridpca.sources.kafka_topic import is_kafka
+from hybridpca.store.folder import StorageOptions, write_whole
 from hybridpca.store.snapshots import Store
 
 
@@ -16,6 +17,8 @@ def write_report(
 ) -> None:
     if PurePosixPath(shown(out)).suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"--out is {shown(out)}, but its name must end in .html.")
+    if scores is not None and is_kafka(scores):
+        raise SettingError(f"--scores is {shown(scores)}, but must be files. Give the job a .parquet name as --out.")
     if scores is not None and (key is None) != (key_column is None):
         raise SettingError("For the scores of one key, give both --key and its column with --model-per.")
     store = Store(url, options).of_key(key)
@@ -23,7 +26,5 @@ def write_report(
     store.read()
     own = None if key is None or key_column is None else (key_column, key)
     page = report_html(store, digest_of(scores, options, own) if scores else None, scores and shown(scores))
-    fs, path = filesystem(out, options)
-    with reaching(out, SettingError):
-        fs.pipe_file(path, page.encode())
-    results.print(f"Wrote the report {shown(out) if '://' in out else path}")
+    write_whole(out, page.encode(), options)
+    results.print(f"Wrote the report {shown(out) if '://' in out else Path(out).expanduser().absolute()}")

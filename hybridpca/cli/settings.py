@@ -130,7 +130,7 @@ class RunSettings(FitSettings):
     align: bool | None = _setting(
         "Rotate each model's output to match the previous model's.  [default: with --online]", default=None
     )
-    init: str | None = _setting("Start from the latest model of this store.", "URL", default=None)
+    init: str | None = _setting("A store whose model scores the rows until the first window's.", "URL", default=None)
     out: str | None = _setting("Write the reduced rows to a .csv or .parquet name, or kafka://.", "URL", default=None)
     online: str | None = _setting(
         "Keep each entity's newest reduced row in redis:// or feast://.", "URL", default=None, repr=False

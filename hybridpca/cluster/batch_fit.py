@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -141,6 +142,11 @@ class BatchFit:
             self._model = with_map(model, self.spec, self._model, self._sample) if self.spec.method == "tsne" else model
             self._calibrated = self.spec.limits != "calibrated"
         return self._model
+
+    def variances(self) -> Array:
+        """Of the features."""
+        self._summarise_waiting()
+        return np.asarray(self._on_covariance(attrgetter("marginals.variance")))
 
     def require_weight(self) -> None:
         if self._weighted and self.weight < 2:

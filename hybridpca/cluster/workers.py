@@ -120,6 +120,8 @@ class ClusterSpec:
                 f"Both {given[0]} and {given[1]} were given, but a job runs on one cluster, with all its "
                 "workers. Give only one of them."
             )
+        if "@" in str(self.scheduler):
+            raise SettingError("The scheduler's address has a login, which Dask does not take. Use TLS instead.")
         if self.workers is not None:
             require_count("workers", self.workers, least=0)
 

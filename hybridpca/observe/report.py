@@ -1,6 +1,6 @@
 """One HTML page about a store, and perhaps a file of its scores, that needs nothing else to show."""
 
-from collections import Counter
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +24,7 @@ def report_html(store: Store, digest: Digest | None, scores_label: str | None = 
         store, [stored[at] for at in np.unique(np.linspace(0, len(stored) - 1, _MOST_VERSIONS, dtype=int))]
     )
     page: dict[str, Any] = {"store": store.folder.label, "facts": summary.facts(model), "versions": len(stored)}
+    page["pinned"] = store.pinned()
     if model.n_components:
         page |= {"columns": summary.COMPONENT_COLUMNS, "components": summary.component_rows(model, _SHOWN_COMPONENTS)}
         page["scree"] = charts.image(2.8, charts.scree, model)
@@ -65,10 +66,10 @@ def _limits(digest: Digest, versions: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _incident(run: Run, model: Model) -> dict[str, Any]:
-    leading = Counter[str]()
-    for listed, rows in run.blamed.items():
+    leading, total = defaultdict[str, float](float), sum(run.blamed.values())
+    for listed, score in run.blamed.items():
         # A name may have a comma in it.
         starts = (name for name in model.columns if f"{listed}, ".startswith(f"{name}, "))
-        leading[max(starts, key=len, default=listed.partition(", ")[0])] += rows
-    blamed = [(name, rows / run.rows) for name, rows in leading.most_common(_BLAMED)]
+        leading[max(starts, key=len, default=listed.partition(", ")[0])] += score / total
+    blamed = [pair for pair in sorted(leading.items(), key=lambda pair: -pair[1])[:_BLAMED] if pair[1] >= 0.01]
     return vars(run) | {"start": summary.moment(run.start), "end": summary.moment(run.end), "blamed": blamed}

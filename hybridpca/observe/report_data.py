@@ -1,7 +1,6 @@
 """A file of scores, boiled down in one pass to what a page can show."""
 
 import heapq
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +24,8 @@ _BINS, _MAPPED_ROWS, _INCIDENTS = 1000, 20_000, 15
 # Alarms are rare, so they are sampled this many times as densely.
 _ALARM_SHARE = 5
 _TABLE_ROWS = 1 << 18
+# So that sums stay finite.
+_MOST_SCORE = 1e100
 _TYPES = {"alarm": pa.bool_(), "top_features": pa.string(), "model_version": pa.int64()}
 
 
@@ -37,8 +38,8 @@ class Run:
     end: Any = None
     rows: int = 0
     peak: float = 0
-    # How many of its rows have each list of top features.
-    blamed: Counter[str] = field(default_factory=Counter)
+    # The sum of its rows' scores for each list of top features, so that a long, mild drift does not hide a fault.
+    blamed: dict[str, float] = field(default_factory=dict)
 
 
 def _stands_out(rows: Any, peak: Any) -> Any:
@@ -111,8 +112,11 @@ class Digest:
                 run.rows + stop - first,
                 max(run.peak, score[first:stop].max()),
             )
-            for named in pc.value_counts(table["top_features"][first:stop].drop_null()).to_pylist():
-                run.blamed[named["values"]] += named["counts"]
+            own = pa.table(
+                {"named": table["top_features"][first:stop], "score": np.fmin(score[first:stop], _MOST_SCORE)}
+            )
+            for named in own.drop_null().group_by("named", use_threads=False).aggregate([("score", "sum")]).to_pylist():
+                run.blamed[named["named"]] = run.blamed.get(named["named"], 0) + named["score_sum"]
             if stop == len(alarms):
                 self._open = run
             else:

@@ -69,7 +69,8 @@ async def serving(live: LiveModel, door: Door) -> AsyncIterator[str]:
     ]
     server, checks = grpc.aio.server(options=options), health.aio.HealthServicer()
     with ThreadPoolExecutor(os.cpu_count(), "hybridpca-serve") as threads:
-        server.add_generic_rpc_handlers([_Models(live, door.token, threads).handler()])
+        models = _Models(live, door.token, threads)
+        server.add_generic_rpc_handlers([models.handler()])
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         port = door.open_in(server)
@@ -78,6 +79,7 @@ async def serving(live: LiveModel, door: Door) -> AsyncIterator[str]:
             yield door.address(port)
         finally:
             live.close()
+            models.end_streams()
             await checks.enter_graceful_shutdown()
             await server.stop(_GRACE_SECONDS)
 
@@ -86,7 +88,7 @@ class _Models:
     def __init__(self, live: LiveModel, token: str | None, threads: ThreadPoolExecutor) -> None:
         self._live, self._threads = live, threads
         self._expected = token and authorization(token).encode()
-        self._waiting = 0
+        self._waiting, self._ending = 0, False
         live.on_swap = partial(asyncio.get_running_loop().call_soon_threadsafe, self._announce)
         self._swapped = asyncio.Event()
         self._announce()
@@ -97,6 +99,10 @@ class _Models:
             calls[name] = grpc.unary_unary_rpc_method_handler(self._answering(work))
         return grpc.method_handlers_generic_handler(SERVICE, calls)
 
+    def end_streams(self) -> None:
+        self._ending = True
+        self._swapped.set()
+
     def _announce(self) -> None:
         snapshot, swapped = self._live.snapshot, self._swapped
         self._message = messages().Snapshot(version=snapshot.model.version, npz=snapshot.data).SerializeToString()
@@ -105,10 +111,11 @@ class _Models:
 
     async def _watch(self, request: bytes, context: Any) -> None:
         await self._admit(context)
-        while True:
+        while not self._ending:
             swapped = self._swapped
             await context.write(self._message)
             await swapped.wait()
+        await context.abort(grpc.StatusCode.UNAVAILABLE, "The server is stopping")
 
     def _answering(self, work: Callable[[Any, bytes], bytes]) -> Callable[[bytes, Any], Awaitable[bytes]]:
         async def answer(request: bytes, context: Any) -> bytes:

@@ -148,7 +148,7 @@ class LiveModel:
         if old and (old.model.columns, old.model.lags) != (new.model.columns, new.model.lags):
             raise SnapshotError(
                 f"Version {new.model.version} has other columns or lags than version {old.model.version}, so rows "
-                "that are meant for one would be misread by the other. Restart the consumer to take it."
+                "that are meant for one would be misread by the other. Restart this process to take it."
             )
         with self._changed:
             self._snapshot, self.error = new if old is None or new.created > old.created else old, None

@@ -126,8 +126,8 @@ class _FeastFeatures:
         try:
             yield
         except Exception as error:
-            # Its settings' validation quotes them, with their passwords.
-            cause = str(error).partition("[type=")[0].strip().rstrip(".")
+            # An error in the settings would quote them, with their passwords.
+            cause = str(error).rstrip(".") if hasattr(self, "_store") else "its feature_store.yaml cannot be used"
             failure = FeastError(
                 f"Cannot use {self._label}: {type(error).__name__}: {cause}. "
                 "Check its online store, and that `feast apply` has been run on what `hybridpca feast` writes."

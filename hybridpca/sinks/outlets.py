@@ -19,8 +19,10 @@ from hybridpca.sinks.alarm_lines import AlarmLines
 from hybridpca.sinks.files import FileSink
 from hybridpca.sinks.hudi import HudiOutlet
 from hybridpca.sinks.kafka import AlarmTopic, TopicOutlet
-from hybridpca.sinks.parts import PartsOutlet
+from hybridpca.sinks.parts import PartsOutlet, require_folder
+from hybridpca.sinks.raw_rows import claim_columns
 from hybridpca.sinks.tables import table_suffix
+from hybridpca.sources.columns import Columns
 from hybridpca.sources.feeds import Positions
 from hybridpca.sources.kafka_topic import KafkaOptions, Topic, is_kafka
 from hybridpca.store.folder import Folder, StorageOptions, filesystem
@@ -90,9 +92,15 @@ class Destination:
             return TopicOutlet(Topic.at(self.url, self.kafka_options), f"hybridpca-{job}-{role}", key, partitions)
         folder = Folder(self.url, self.storage_options)
         folder.give_up = give_up
-        if role == "offline" and not shown(self.url).rstrip("/").lower().endswith(".parquet"):
-            return HudiOutlet(folder, job)
         return PartsOutlet(folder, table_suffix(self.url), job)
+
+    def offline_outlet(self, job: str, columns: Columns, give_up: threading.Event | None) -> Outlet:
+        folder = Folder(self.url, self.storage_options)
+        folder.give_up = give_up
+        require_folder(folder)
+        claim_columns(folder, columns.features, columns.selection.width)
+        plain = shown(self.url).rstrip("/").lower().endswith(".parquet")
+        return PartsOutlet(folder, ".parquet", job) if plain else HudiOutlet(folder, job)
 
     @contextmanager
     def sink(self, job: str, role: str, key: str | None) -> Iterator[Sink]:

@@ -23,18 +23,27 @@ from hybridpca.store.ledger import Ledger
 _LEDGER, _STAGED = "_commits", "_staged"
 
 
+def require_folder(folder: Folder) -> None:
+    with reaching(folder.url, SettingError):
+        if folder.is_file():
+            raise SettingError(f"{folder.label} is a file, but an output that grows is a folder. Choose another name.")
+
+
 class PartsOutlet:
     def __init__(self, folder: Folder, suffix: str, job: str) -> None:
         self.done: Positions = {}
+        # The positions of the jobs that have written here before, any of which may come back.
+        self._others: dict[str, Any] = {}
         self._folder = folder
         self._suffix = suffix
         self._job = job
         self._ledger = Ledger(folder, _LEDGER)
         self._open: tuple[IO[bytes], TableWriter] | None = None
         with reaching(folder.url, SettingError):
-            if folder.is_file():
+            require_folder(folder)
+            if not self._ledger.numbers() and any(name.startswith("part-") for name in folder.names("")):
                 raise SettingError(
-                    f"{folder.label} is a file, but the output of an endless job is a folder. Choose another name."
+                    f"{folder.label} has parts but no {_LEDGER}, so new parts could replace them. Choose another name."
                 )
             self._ledger.take_over()
             self._recover()
@@ -54,7 +63,7 @@ class PartsOutlet:
         writer.close()
         self.done = furthest(self.done, positions)
         record = {"job": self._job, "positions": list(self.done.items()), "staged": uuid.uuid4().hex}
-        return partial(self._store, file, record | self._facts(file.tell()))
+        return partial(self._store, file, record | {"others": self._others} | self._facts(file.tell()))
 
     def close(self) -> None:
         if self._open is not None:
@@ -90,7 +99,8 @@ class PartsOutlet:
                         f"{self._folder.label}/{_LEDGER}/{number:010d} is damaged, so the job cannot tell which rows "
                         "it has output. Restore it, or choose another output."
                     ) from None
-                self.done = dict(record["positions"]) if record["job"] == self._job else {}
+                self._others = record.get("others", {}) | {record["job"]: record["positions"]}
+                self.done = dict(self._others.pop(self._job, ()))
                 self._publish(number, record)
                 break
         abandoned = self._folder.names(_STAGED)

@@ -1,6 +1,5 @@
 """Reduced rows by entity, as an online feature store takes them."""
 
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +25,8 @@ class Vectors(NamedTuple):
     @classmethod
     def of_output(cls, table: pa.Table, entity: str) -> "Vectors":
         """From output rows, whose first column is their time."""
-        used = [n for n in table.column_names if re.fullmatch(r"pc\d+", n) and table[n].null_count < len(table)]
+        names = table.column_names
+        used = [name for name in names[names.index("pc1") : names.index("spe")] if table[name].null_count < len(table)]
         components = table.select(used or ["pc1"]).to_tensor(null_to_nan=True).to_numpy()
         columns = table.column(0).to_numpy(), components, table["model_version"].to_numpy()
         return cls.of(table[entity].combine_chunks(), *columns)

@@ -95,8 +95,9 @@ def choose_columns(table: Header, choices: Choices, levels: Levels | None = None
         raise InputError(f"{table.label} has no columns to use as features.{reason} Check its separator.")
     names = encoding.feature_names(numbers)
     require_unique(names)
-    if (stored := table.encoded) and stored.feature_names(stored.numbers(names)) == names:
-        encoding = replace(stored, missing=tuple(dict.fromkeys(stored.missing + missing)))
+    if table.encoded is not None:
+        kept = tuple(one for one in table.encoded.categories if set(one.names) <= set(names))
+        encoding = Encoding(kept, tuple(dict.fromkeys(table.encoded.missing + missing)))
     own_names = names if table.named or names != table.names else None
     doubtful = tuple(name for name in numbers if others[name] is Kind.NUMBERED_IDS and name not in taken)
     return Columns(selection, (model and model.feature_names) or own_names, left_out, doubtful, encoding)
@@ -109,6 +110,8 @@ def match_columns(table: Header, first: Header, columns: Columns) -> Selection:
             f"{table.label} has {len(table.names)} columns, but {first.label} has {len(first.names)}. "
             "Files without column names must have the same columns."
         )
+    if table.encoded and first.encoded and table.encoded.categories != first.encoded.categories:
+        raise InputError(f"{table.label} and {first.label} have different categories. Read each table by itself.")
     if table.named != first.named:
         return columns.selection.renamed(dict(zip(first.names, table.names, strict=True)).__getitem__)
     return _spelled(columns.selection, table.label, Spellings(table.names))
@@ -123,7 +126,7 @@ class _Named:
         self.id = self._found("--id-column", list(filter(None, [choices.id_column])))
         self.key = self._found("--model-per", list(filter(None, [choices.model_per])))
         self.ignore, self.include, self.categories = (
-            set(self._found(f"--{option}", self.spellings.split(getattr(choices, option))))
+            set(self._found(f"--{option}", self._still_meant(option, self.spellings.split(getattr(choices, option)))))
             for option in ("ignore", "include", "categories")
         )
         if len(self.time) > 2:
@@ -139,6 +142,13 @@ class _Named:
         return name not in self.categories and (
             kind in _NUMBERS or (name in self.include and kind in _NUMBERS_IF_NAMED)
         )
+
+    def _still_meant(self, option: str, names: Collection[str]) -> Collection[str]:
+        """An offline store may be read with the options that wrote it, which it has applied already."""
+        if (encoded := self._table.encoded) is None:
+            return names
+        flags = [flag for one in encoded.categories if option == "ignore" and one.column in names for flag in one.names]
+        return [*filter(self.spellings.of, names), *flags]
 
     def _found(self, option: str, names: Collection[str]) -> Names:
         table = self._table

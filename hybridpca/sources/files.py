@@ -47,11 +47,6 @@ class FileSource:
     def width(self) -> int:
         return self.columns.selection.width
 
-    @property
-    def identity(self) -> tuple[tuple[str, str], ...]:
-        """The same for as long as the files and their contents are."""
-        return tuple((file.url if file.private else shown(file.path), file.version) for file in self.files)
-
     def splits(self, only_times: bool = False) -> Iterator[Split]:
         return self._tables.splits(only_times)
 
@@ -114,7 +109,7 @@ class Tables:
                     block = partial(_read, file.url, read, chosen)
                     if file.private and not holds_data:
                         block, holds_data = partial(Block, *block()), True
-                    yield Split(block, file_bytes, holds_data)
+                    yield Split(block, file_bytes, holds_data, file.identity)
 
 
 def _read(url: str, read: Callable[[], Raw], selection: Selection) -> Block:

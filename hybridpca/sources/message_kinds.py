@@ -1,9 +1,11 @@
 """What a topic's messages hold, as most of its first ones have it."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +18,10 @@ from hybridpca.sources.columns import Columns, choose_columns
 from hybridpca.sources.header import SAMPLED_ROWS, Header, fields_of, text_column
 from hybridpca.sources.ids import MESSAGE_KEY
 from hybridpca.sources.messages import MessageLayout, arrow_table, records
+from hybridpca.sources.names import Spellings
 from hybridpca.sources.times import settled_format, time_text, unsettled
+
+log = logging.getLogger(__name__)
 
 _ARROW_STARTS = (b"\xff\xff\xff\xff", b"ARROW1")
 # Bytes of another kind, read as float32, soon give a value outside this range.
@@ -50,6 +55,12 @@ def layout_of(values: Sequence[bytes], label: str, choices: Choices, format: str
         )
     else:
         header = Header(label, numbered_names(kind.length), named=False)
+    if kind == ("json", 0):
+        spellings = Spellings(header.names)
+        names = spellings.split(choices.ignore)
+        for name in filterfalse(spellings.of, names):
+            log.warning("The first messages have no field %r, so it is left out anyway.", name)
+        choices = choices._replace(ignore=tuple(filter(spellings.of, names)))
     if choices.model_per == MESSAGE_KEY:
         choices = choices._replace(model_per=None)
     return MessageLayout(kind.format, _with_time_format(choose_columns(header, choices), header), kind.length)

@@ -35,6 +35,11 @@ class File:
     def label(self) -> str:
         return shown(self.url)
 
+    @property
+    def identity(self) -> tuple[str, str]:
+        """The same for as long as its place and its contents are."""
+        return self.url if self.private else shown(self.path), self.version
+
     def read(self, start: int, stop: int) -> bytes:
         stop = min(stop, self.size)
         return bytes(self.fs.cat_file(self.path, start=start, end=stop)) if start < stop else b""
@@ -123,6 +128,7 @@ class Split(NamedTuple):
     read: Callable[[], Block]
     file_bytes: int
     holds_data: bool = False
+    origin: tuple[str, str] | None = None  # its file's identity
 
 
 class TableFile(Protocol):

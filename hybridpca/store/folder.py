@@ -65,6 +65,13 @@ def _unless_secret(error: Exception, url: Location) -> Exception | None:
     return error if shown(url) == os.fspath(url) and redacted(text) == text else None
 
 
+def write_whole(url: str, data: bytes, options: StorageOptions) -> None:
+    """A file that appears whole or not at all, in a folder that need not exist yet."""
+    folder, name = os.path.split(url)
+    with reaching(url, SettingError):
+        Folder(folder or ".", options).replace(name, data)
+
+
 class Folder:
     def __init__(self, url: Location, options: StorageOptions) -> None:
         self._fs, root = filesystem(url, options)

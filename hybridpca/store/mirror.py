@@ -68,8 +68,9 @@ class Mirror:
         while not self._stop.is_set():
             try:
                 ring = self._root.last_ring()
-                if self._models.claim(self._root.folder.place) or ring != heard:
+                if self._models.has_forgotten() or ring != heard:
                     heard = "nothing"
+                    self._models.claim(self._root.folder.place)
                     self._behind.update([None, *self._root.keys()])
                 self._catch_up()
                 heard, self._warned = ring, False

@@ -28,18 +28,26 @@ class RedisModels:
     def __init__(self, url: str) -> None:
         self._place = RedisPlace(url)
         self.label = self._place.label
+        self._last: tuple[str, int] | None = None
 
-    def claim(self, store: str) -> bool:
-        """Reserve the name for the store at that place. Whether it was free, as after a restart of Redis."""
+    def claim(self, store: str) -> None:
+        """Reserve the name for the store at that place."""
         name = f"{self._place.name}:store"
         with self._place.asking() as client:
-            free, owner = client.pipeline().set(name, store, nx=True).get(name).execute()
+            _, owner = client.pipeline().set(name, store, nx=True).get(name).execute()
         if owner.decode() != store:
             raise SettingError(
                 f"{self.label} has the models of {owner.decode()}, and its consumers must not get those of {store}. "
                 f"End the address with another name or, if the store has moved, delete the Redis key {name}."
             )
-        return bool(free)
+
+    def has_forgotten(self) -> bool:
+        """Whether Redis has lost the last `put`, as after a restart from nothing or from a dump."""
+        if self._last is None:
+            return False
+        name, created = self._last
+        with self._place.asking() as client:
+            return int(client.hget(name, "created") or 0) < created
 
     def put(self, snapshot: Snapshot) -> bool:
         """Whether it was newer than what Redis had."""
@@ -50,7 +58,10 @@ class RedisModels:
             both.hset(
                 staged, mapping={"created": created, "version": snapshot.model.version, "snapshot": snapshot.data}
             )
-            return bool(both.eval(_SWAP_IF_NEWER, 2, self._name(snapshot.model.key), staged).execute()[1])
+            newer = both.eval(_SWAP_IF_NEWER, 2, name := self._name(snapshot.model.key), staged).execute()[1]
+        if self._last is None or created > self._last[1]:
+            self._last = name, created
+        return bool(newer)
 
     def watch(self, key: str | None) -> Iterator[Snapshot | None]:
         """Each model as it comes, and None about every second in between."""

@@ -46,7 +46,10 @@ class RedisPlace:
                 # For a connection that the server has closed. Callers wait out anything longer.
                 retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
             )
-            self.client.connection_pool.connection_class(**self.client.connection_pool.connection_kwargs)
+            pool = self.client.connection_pool
+            pool.connection_kwargs["decode_responses"] = False
+            # Not yet connected, but it checks the options.
+            pool.connection_class(**pool.connection_kwargs)
         except (ValueError, TypeError):
             raise SettingError(
                 "A Redis address has a port or an option that redis-py does not take. Correct it."

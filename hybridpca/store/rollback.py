@@ -35,7 +35,7 @@ def release_pin(
     store = root.of_key(key)
     with reaching(url, SnapshotError):
         if not (pins := read_pins(store.folder)):
-            raise SettingError(f"{store.folder.label} has had no rollback to release. Check the address and the key.")
+            raise SettingError(f"{store.folder.label} has no rollback to release. Check the address, or give --key.")
         _announce(root, store, _ended(pins))
     return store.read().model
 

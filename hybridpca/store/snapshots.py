@@ -319,8 +319,8 @@ class Store:
             )
         if self.key is None and (keys := self.keys()):
             return SnapshotNotFoundError(
-                f"{self.folder.label} holds a model for each key: {listed(keys)}. Name their column with --model-per, "
-                "or one key with key= or, for rebaseline, --key."
+                f"{self.folder.label} holds a model for each key: {listed(keys)}. Name one with --key or key=, "
+                "or for rows of many, their column with --model-per."
             )
         return SnapshotNotFoundError(f"{self.folder.label} holds no models. Check the address, or fit a model first.")
 

@@ -1,137 +1,39 @@
-"""A model for each key of some files. Each key's rows are gathered, and then run as if they were the whole input."""
+"""A model for each key of some files. Their rows are gathered by key, and the output put back in order."""
 
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import starmap
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-from hybridpca.cluster.workers import LocalWorkers, Ref
+from hybridpca.cluster.workers import Ref
 from hybridpca.core.model import Model
-from hybridpca.core.rows import Array, listed
+from hybridpca.core.rows import listed
 from hybridpca.core.spec import PCASpec
-from hybridpca.errors import InputError, TooFewRowsError
+from hybridpca.errors import InputError
 from hybridpca.sinks.outlets import AlarmOutlet, Sink
-from hybridpca.sources.columns import Columns
 from hybridpca.sources.external_sort import ExternalSort
-from hybridpca.sources.key_piles import CODE, ROW, KeyPiles, in_order, split_of
-from hybridpca.sources.splits import SPLIT_BYTES, Split
+from hybridpca.sources.key_piles import CODE, ROW, KeyPiles, in_order
+from hybridpca.sources.splits import SPLIT_BYTES
 from hybridpca.store.snapshots import Store
-from hybridpca.stream.file_jobs import FileJob, Outcome
-from hybridpca.stream.file_run import AlarmRows, FileRun
-from hybridpca.stream.incidents import Event
+from hybridpca.stream.file_jobs import FileJob
+from hybridpca.stream.file_run import AlarmRows
 from hybridpca.stream.key_codes import KeyCodes, order_by_code
-from hybridpca.stream.key_versions import Counted, KeyVersions, Start, model_like, opened, side_by_side
+from hybridpca.stream.key_tasks import KeyResult, KeyTask, KeyWork, Pile, Write, fit_key, on_keys, run_key, score_key
+from hybridpca.stream.key_versions import KeyVersions, Start, model_like, opened, side_by_side
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.output_rows import OutputRows
 from hybridpca.stream.plan import Plan
-from hybridpca.stream.recovery import Keeper, Unkept
-from hybridpca.stream.scorer import unscored
+from hybridpca.stream.recovery import Keeper
 from hybridpca.stream.versions import Versions
 
-# The job of one key, from its versions, its starting model and its output.
-_Work: TypeAlias = Callable[[FileRun, Versions, Model | None, Sink | None], object]
 _Opened: TypeAlias = list[tuple[KeyVersions | None, Start]]
 
 _TASK_BYTES, _TASK_KEYS = SPLIT_BYTES // 2, 64
-
-
-@dataclass(frozen=True)
-class _Pile:
-    """One key's rows, as a job's source."""
-
-    columns: Columns
-    least_rows: int
-    size: int
-    blocks: Callable[[], Iterator[tuple[Array, pa.Table]]]
-
-    @property
-    def width(self) -> int:
-        return self.columns.selection.width
-
-    def splits(self, only_times: bool = False) -> Iterator[Split]:
-        return starmap(split_of, self.blocks())
-
-
-class _Task(NamedTuple):
-    work: _Work
-    columns: Columns
-    output: OutputRows | None
-
-    def on_one(
-        self,
-        pile: _Pile,
-        crew: Crew,
-        versions: Versions,
-        start: Start,
-        write: "_Write",
-        watch: Callable[[], None] = lambda: None,
-    ) -> "_Done":
-        done = _Done(Outcome(), [], [], [], start.init is not None)
-        job, sink = (
-            FileRun(pile, crew, lambda stage, file_bytes: watch(), done.outcome, done.events.append),
-            _Sink(write),
-        )
-        job.rebaseline = threading.Event()
-        if start.rebaseline:
-            job.rebaseline.set()
-        try:
-            self.work(job, versions, start.init, sink if self.output else None)
-        except TooFewRowsError:
-            for rows, labels in pile.blocks() if self.output and start.init is None else ():
-                assert self.output is not None
-                write(self.output.table(labels, unscored(len(rows), 1, rows.dtype)))
-        finally:
-            crew.stop_lanes()
-        return done
-
-
-class _Done(NamedTuple):
-    outcome: Outcome
-    events: list[Event]
-    # From a worker, with its own numbers for the versions.
-    models: list[Model]
-    tables: list[pa.Table]
-    had_init: bool
-
-
-_Write: TypeAlias = Callable[[pa.Table], None]
-
-
-class _Sink(NamedTuple):
-    write: _Write
-
-
-def on_keys(task: _Task, rows: Array, labels: pa.Table, starts: list[Start]) -> list[_Done]:
-    """On a worker, for rows of consecutive codes."""
-    codes, workers, results = labels[CODE].to_numpy(), LocalWorkers(), []
-    order = order_by_code(codes)
-    for start, own in zip(starts, np.split(order, np.cumsum(np.bincount(codes - codes.min()))), strict=False):
-        block, versions, tables = (rows.take(own, axis=0), labels.take(own)), Counted(start.init), list[pa.Table]()
-        pile = _Pile(task.columns, len(own), block[0].nbytes, partial(iter, [block]))
-        done = task.on_one(pile, Crew(workers), versions, start, tables.append)
-        results.append(done._replace(models=versions.models, tables=tables))
-    return results
-
-
-def _fit(spec: PCASpec, job: FileRun, versions: Versions, init: Model | None, sink: Sink | None) -> None:
-    job.fit(spec, versions.publish)
-
-
-def _run(plan: Plan, job: FileRun, versions: Versions, init: Model | None, sink: Sink | None) -> None:
-    job.run(replace(plan, init=init, keyed=None), Unkept(), versions, None, sink, None)
-
-
-def _score(smooth: int, job: FileRun, versions: Versions, model: Model | None, sink: Sink | None) -> None:
-    if model is None or sink is None:
-        raise TooFewRowsError("No model is stored.")
-    job.score(model, sink, smooth)
 
 
 class KeyedFiles(FileJob):
@@ -143,7 +45,7 @@ class KeyedFiles(FileJob):
 
     def fit_each(self, spec: PCASpec, versions: Versions) -> None:
         with closing(self._piles()) as piles:
-            self._on_all(piles, partial(_fit, spec), None, lambda keys: list(opened(keys, versions, None, None)))
+            self._on_all(piles, partial(fit_key, spec), None, lambda keys: list(opened(keys, versions, None, None)))
         self._require_models("Give more rows, or ask for fewer components.")
 
     def run_each(
@@ -155,7 +57,7 @@ class KeyedFiles(FileJob):
         output = self._output(plan.output_width(self._source.width), plan.watch is not None) if sink or alarms else None
         with closing(self._piles()) as piles:
             work, write = (
-                partial(_run, replace(plan, keyed=None)),
+                partial(run_key, replace(plan, keyed=None)),
                 AlarmRows(alarms, versions.job, sink.write if sink else None),
             )
             self._on_all(piles, work, output, lambda keys: list(opened(keys, versions, init, inits)), write.write)
@@ -171,7 +73,7 @@ class KeyedFiles(FileJob):
             keys = self._codes.keys
             chunks = (starts(keys[at : at + _TASK_KEYS]) for at in range(0, len(keys), _TASK_KEYS))
             width = max((start.init.n_outputs for chunk in chunks for _, start in chunk if start.init), default=1)
-            self._on_all(piles, partial(_score, smooth), self._output(width, alarms=True), starts, sink.write)
+            self._on_all(piles, partial(score_key, smooth), self._output(width, alarms=True), starts, sink.write)
         self._require_models("Check the column and the store.")
 
     def _require_models(self, remedy: str) -> None:
@@ -206,12 +108,12 @@ class KeyedFiles(FileJob):
     def _on_all(
         self,
         piles: KeyPiles,
-        work: _Work,
+        work: KeyWork,
         output: OutputRows | None,
         open_keys: Callable[[list[str]], _Opened],
-        write: _Write | None = None,
+        write: Write | None = None,
     ) -> None:
-        workers, task = self.crew.workers, _Task(work, self._source.columns, output)
+        workers, task = self.crew.workers, KeyTask(work, self._source.columns, output)
         lane = self.crew.lane("keys", len(workers.hosts) + 1)
         with closing(ExternalSort(ROW, SPLIT_BYTES // 2)) as by_row:
 
@@ -219,7 +121,7 @@ class KeyedFiles(FileJob):
                 by_row.add(output.widened(table) if output else table)
 
             def finish(codes: range, keys: _Opened, result: Ref) -> None:
-                results: list[_Done] = workers.fetch(result)
+                results: list[KeyResult] = workers.fetch(result)
                 stored = side_by_side(lambda pair: _stored(*pair), zip((own for own, _ in keys), results, strict=True))
                 for code, done in zip(codes, stored, strict=True):
                     self._note(self._codes.keys[code], done)
@@ -241,7 +143,7 @@ class KeyedFiles(FileJob):
                     # A large key has all the workers, and stores its own models.
                     lane.drain()
                     ((own, start),) = keys
-                    pile = _Pile(task.columns, int(piles.counts[codes.start]), size, partial(piles.blocks, codes))
+                    pile = Pile(task.columns, int(piles.counts[codes.start]), size, partial(piles.blocks, codes))
                     done = task.on_one(
                         pile, Crew(workers), own.versions if own else Versions(None), start, hold, self._watch
                     )
@@ -257,7 +159,7 @@ class KeyedFiles(FileJob):
                     "rows_alarmed", int(np.count_nonzero(table["alarm"])) if output and output.alarms else 0
                 )
 
-    def _note(self, key: str, done: _Done) -> None:
+    def _note(self, key: str, done: KeyResult) -> None:
         for event in done.events:
             self._report(replace(event, key=key))
         self._outcome.thin_windows += done.outcome.thin_windows
@@ -268,7 +170,7 @@ class KeyedFiles(FileJob):
             self._outcome.keys_without_model.append(key)
 
 
-def _stored(versions: KeyVersions | None, done: _Done) -> _Done:
+def _stored(versions: KeyVersions | None, done: KeyResult) -> KeyResult:
     if versions is None:
         return done
     versions.publish(done.models)

@@ -188,6 +188,9 @@ class Learner:
         count = sum(tally.count for tally in tallies)
         if count < self._plan.fewest_rows or (guard is not None and not guard.allows(contents)):
             return False
+        if guard is not None and self.promised is not None:
+            # On a backlog, a monitor would otherwise judge rows by a model from many slides before.
+            self.promised.result()
         panes = self._site.gather(tallies, dense=bool(self._plan.decay))
         handover = guard.hand_over() if guard else Handover([])
         evidence = Evidence([], [])

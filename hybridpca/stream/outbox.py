@@ -88,12 +88,15 @@ class Outbox:
             require_times(labelling.timed)
             self._entity = to.online.entity(selection, MESSAGE_KEY if from_kafka else None)
         with ExitStack() as stack:
-            roles = {"rows": to.rows, "events": to.events, "dead-letters": to.dead_letters, "offline": to.offline}
+            roles = {"rows": to.rows, "events": to.events, "dead-letters": to.dead_letters}
             self._outlets: dict[str, Outlet] = {
                 role: stack.enter_context(closing(where.outlet(job, role, key, partitions, give_up)))
                 for role, where in roles.items()
                 if where is not None
             }
+            if to.offline is not None:
+                offline = to.offline.offline_outlet(job, labelling.columns, give_up)
+                self._outlets["offline"] = stack.enter_context(closing(offline))
             self._alarms = stack.enter_context(closing(to.alarms.alarm_outlet(key))) if to.alarms else None
             self._opened = stack.pop_all()
 

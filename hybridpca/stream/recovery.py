@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 # Workers that keep dying, as for lack of memory, would otherwise be given the same work for ever.
 _MOST_LOSSES_IN_A_ROW = 10
 _WATCH_SECONDS = 1
-_AT_START_ONLY = ("init", "start")
+# The first two count only at the start.
+_MAY_CHANGE = ("init", "start", "align")
 _ANEW = "or start a new job with --no-resume (resume=False)."
 
 
@@ -242,7 +243,7 @@ def _may_start_over(start: State, settings: State, init: Model | None, latest: i
 
 
 def _require_same(before: State, now: State, store: str) -> None:
-    changed = [name for name in now if name in before and name not in _AT_START_ONLY and before[name] != now[name]]
+    changed = [name for name in now if name in before and name not in _MAY_CHANGE and before[name] != now[name]]
     if "files" in changed:
         change = _change_of_files(dict(before["files"]), dict(now["files"]))
         raise CheckpointError(f"Since the checkpoint in {store} was made, the input {change}. Put that back, {_ANEW}")

@@ -124,6 +124,19 @@ def test_a_job_outlives_redis_and_fills_it_again(redis, caplog):
     assert load_model("store").version == 6
 
 
+def test_a_rollback_outlives_a_restart_of_redis_from_an_older_dump(redis):
+    source, node, _ = pipeline(2, Window("100rows"))
+    node.sink_to_snapshots("store", redis=redis.url())
+    source.emit(X)
+    redis.client.save()
+    roll_back("store", 1)
+    eventually(lambda: redis.client.hget("pca:model", "version") == b"3")
+    redis.kill()
+    redis.start()
+    eventually(lambda: redis.client.hget("pca:model", "version") == b"3")
+    node.flush()
+
+
 def test_an_older_model_never_comes_back(redis):
     store, models = Store("store"), RedisModels(redis.url())
     first, second = (store.read(store.publish(fitted(seed)).version) for seed in (1, 2))

@@ -117,6 +117,36 @@ def test_only_committed_and_current_files_are_read():
         HudiOutlet(Folder("table", None), "job")
 
 
+@pytest.mark.parametrize("table", ["table", "table.parquet"])
+def test_several_jobs_add_each_file_once_and_only_with_the_same_features(table):
+    frame, options = FRAME.assign(mode=["on", "off"] * 300, note=1.5), ["--ignore", "note", "--categories", "mode"]
+    frame[:200].to_parquet("a.parquet")
+    frame[200:400].to_parquet("b.parquet")
+    Path("in").mkdir()
+    frame[400:].assign(mode="new").to_parquet("in/c.parquet")
+    run, follow = ["run", *RUN, *options, "--offline", table], ["in", "--follow", "--until-caught-up"]
+    assert "Added 200 rows" in command(*run, "a.parquet")
+    with pytest.raises(HybridPCAError, match=r"differ in the features 'mode#1'.*--init"):
+        command(*run, *follow)
+    command("fit", table, "--store", "first", *options)
+    command(*run, *follow, "--init", "first")
+    assert "Added 200 rows" in command(*run, "a.parquet", "b.parquet", "--store", "other")
+    command("fit", table, "--store", "all", *options)
+    assert load_model("all").n_samples == 600 and load_model("all").mean[-3:] == pytest.approx([1 / 3] * 3)
+    command("fit", table, "--store", "all", "--ignore", "mode")
+    assert load_model("all").columns == ("a", "b c", "d.é", "e")
+
+
+def test_rows_without_labels_and_a_folder_that_has_parts():
+    np.save("rows.npy", X)
+    words = ["run", "rows.npy", "--window", "200rows", "--store", "store", "--offline", "table.parquet"]
+    command(*words)
+    assert np.array_equal(pd.read_parquet("table.parquet"), X)
+    shutil.rmtree("table.parquet/_commits")
+    with pytest.raises(HybridPCAError, match="has parts but no _commits"):
+        command(*words)
+
+
 def test_a_table_is_not_copied_into_itself():
     FRAME.to_parquet("rows.parquet")
     command("run", "rows.parquet", *RUN, "--offline", "table")

@@ -122,6 +122,11 @@ def test_columns_of_arrays_are_chosen_by_number_and_an_arrow_time_keeps_its_zone
     assert decoded([arrow({"t": zoned, "a": [1]})], time_column="t")[0].times[0] == NOON
 
 
+def test_a_field_that_the_first_messages_lack_may_be_ignored(caplog):
+    layout = layout_of(ENCODINGS["objects"], "topic", Choices(ignore=("c,label",)), None)
+    assert layout.columns.names == ("a", "b") and "no field 'label'" in caplog.text
+
+
 def test_a_starting_model_decides_the_features():
     import pandas as pd
 
