@@ -6,13 +6,16 @@ WITH_SERVERS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.servers/bin"
 MISSING_SERVERS := $(strip $(foreach name,minio redis-server,\
 	$(if $(shell command -v $(name) 2>/dev/null)$(wildcard .servers/bin/$(name)),,$(name))))
 
-.PHONY: demo test lint bench faults soak proto servers clean
+.PHONY: demo test slow lint bench faults soak proto servers clean
 
 demo: .venv/installed
 	$(BIN)/hybridpca demo
 
 test: lint servers .venv-feast/installed
 	$(WITH_SERVERS) $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+slow:
+	$(MAKE) test ARGS="-m slow $(ARGS)"
 
 faults soak: .venv/installed-test servers
 	$(WITH_SERVERS) $(BIN)/python -m tests.$@ $(ARGS)

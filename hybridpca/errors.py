@@ -13,7 +13,7 @@ class HybridPCAError(Exception):
     # Whether the cause may go away by itself, so that a job with checkpoints tries again.
     passing = False
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str = "") -> None:
         super().__init__(redacted(message))
 
 

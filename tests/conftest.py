@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -15,6 +16,21 @@ settings.load_profile("seeded")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Test processes share the cores, and threads of OpenBLAS that wait for one another then run many times slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Clusters that several tests share would each take a tenth of a core while idle.
+os.environ |= {
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "2s",
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__WORKER__MEMORY__MONITOR_INTERVAL": "500ms",
+}
+
+
+def pytest_collection_finish():
+    # Every full collection would look through all that the tests have imported.
+    gc.collect()
+    gc.freeze()
+    # A command's own freeze would keep its Kafka clients and their threads for as long as this process lives.
+    gc.freeze = lambda: None
 
 
 @pytest.fixture(autouse=True)

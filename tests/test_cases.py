@@ -135,6 +135,7 @@ def test_case_10_tiny_and_empty_batches(fit):
     assert_is_pca_of(fit(X, 5, cuts=(2, 2, 50, 99)), X)
 
 
+@pytest.mark.slow
 def test_case_11_a_large_read_only_memory_map(tmp_path):
     block = correlated(50_000, 200, dtype=np.float16)
     with open(tmp_path / "rows", "wb") as file:

@@ -1,6 +1,7 @@
 import re
 
 import pandas as pd
+import pytest
 
 from hybridpca import load_model
 from tests.support import ROOT, command, python
@@ -11,6 +12,7 @@ def workflow(name, *arguments, **options):
     return python(ROOT / "workflows" / f"{name}.py", *arguments, **options).stdout
 
 
+@pytest.mark.slow
 def test_the_dask_cluster_job(tmp_path):
     said = workflow("dask_cluster_job", tmp_path)
     # The noise has variance 0.01, and 280 of its 300 directions are dropped.
@@ -47,6 +49,7 @@ def percentages(text):
     return [float(number) for number in re.findall(r"([\d.]+)%", text)]
 
 
+@pytest.mark.slow
 def test_sensor_monitoring():
     said = workflow("sensor_monitoring")
     *detected, false_alarms = percentages(said)
@@ -54,11 +57,13 @@ def test_sensor_monitoring():
     assert re.findall(r"(x\d+) .* blames \1\n", said) == ["x17", "x803", "x1490"]
 
 
+@pytest.mark.slow
 def test_fraud_scoring():
     detected, false_alarms = percentages(workflow("fraud_scoring"))
     assert detected > 80 and 0.5 < false_alarms < 2
 
 
+@pytest.mark.slow
 def test_the_kafka_monitor(kafka, tmp_path):
     rows, topic = Rows.made(4000), kafka.topic()
     rows.send(kafka, topic)

@@ -16,6 +16,7 @@ from hybridpca.core.blas_threads import thread_pool
 _LOOPBACK_ONLY = {"protocol": "inproc://", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 _QUIET = {
     "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
     "distributed.scheduler.work-stealing": False,
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],

@@ -35,6 +35,7 @@ print(peak[0])
 """
 
 
+@pytest.mark.slow
 def test_the_memory_figure_is_that_of_a_real_run():
     window = ["--window", "200000rows", "--slide", "40000rows"]
     said = command("plan", "--features", 1200, "--components", 20, "--partitions", 2, *window, "--rate", 1000)

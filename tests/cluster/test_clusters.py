@@ -85,6 +85,7 @@ def test_the_scheduler_keeps_no_history_of_a_long_job(clients, monkeypatch):
     assert len(models) == 40 and 0 < len(span.groups) < 40 and len(span.metadata["collections"]) <= 22
 
 
+@pytest.mark.slow
 def test_case_21_tasks_and_memory_level_off_over_10000_micro_batches(two_processes):
     client, X, samples = two_processes, correlated(50, 60), []
     source, node, _ = pipeline(2, Window("30000rows", "10000rows"), client, decay=0.5)
@@ -101,6 +102,7 @@ def test_case_21_tasks_and_memory_level_off_over_10000_micro_batches(two_process
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_pushed_batches_outlive_workers_that_die_join_and_leave(monkeypatch, tmp_path):
     monkeypatch.setattr(retaining, "_KEPT_BYTES", (20_000, 20_000))
     X, times = correlated(2000, 4), seconds(range(2000))

@@ -15,6 +15,7 @@ def test_one_fault_of_each_kind(tmp_path, minio_server, kafka):
 
 
 @pytest.mark.parametrize("rebootstrap", [False, True])
+@pytest.mark.slow
 def test_output_goes_on_after_the_broker_restarts(tmp_path, kafka, rebootstrap):
     """With `rebootstrap`, librdkafka loses the group's coordinator for good, and the job must give up on it."""
     rows, topic, out = Rows.made(1500), kafka.topic(), kafka.topic()

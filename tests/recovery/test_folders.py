@@ -97,6 +97,7 @@ def test_files_keep_their_order_when_the_job_starts_over(tmp_path, monkeypatch):
     ROWS.assert_output(pd.read_parquet("out.parquet"), models_in("store"))
 
 
+@pytest.mark.slow
 def test_a_prefix_on_s3_is_followed_through_a_kill(tmp_path, minio, bucket):
     url, options = bucket
     arguments = (

@@ -31,7 +31,13 @@ def catch_up(url, *options, name="run"):
 
 
 @pytest.mark.parametrize(
-    ("partitions", "workers", "routing"), [(1, 0, "rescale"), (3, 2, "rescale"), (1, 3, "rescale"), (3, 2, "rebalance")]
+    ("partitions", "workers", "routing"),
+    [
+        (1, 0, "rescale"),
+        (3, 2, "rescale"),
+        pytest.param(1, 3, "rescale", marks=pytest.mark.slow),
+        pytest.param(3, 2, "rebalance", marks=pytest.mark.slow),
+    ],
 )
 def test_a_backlog_gives_the_same_windows_however_it_is_read(kafka, monkeypatch, partitions, workers, routing):
     monkeypatch.setattr(kafka_feed, "BLOCK_BYTES", 8000)
@@ -271,6 +277,7 @@ def test_sasl_over_tls(kafka, tmp_path):
 
 
 @pytest.mark.parametrize("options", [["--method", "hashing"], ["--lags", 1], ["--solver", "sketch"]], ids=str)
+@pytest.mark.slow
 def test_other_kinds_of_model_resume_too(kafka, options):
     rows, topic = Rows.made(800, width=70), kafka.topic()
     for part in (slice(350), slice(350, None)):
@@ -379,7 +386,7 @@ def test_mistakes_are_explained(kafka, tmp_path, monkeypatch):
         (url, ["--start", "soon"], "start is 'soon', but must be earliest, latest or a time"),
         (url, ["--out", url], "INPUT and --out are both"),
         (url, ["--out", kafka.url("absent")], "Create the topic"),
-        (url, ["--out", "taken.csv"], "is a file, but the output of an endless job is a folder"),
+        (url, ["--out", "taken.csv"], "is a file, but an output that grows is a folder"),
         (url, ["--config", "reserved.yaml"], "isolation.level, which hybridpca sets itself"),
         (url, ["--config", "unknown.yaml"], "no.such.*Correct kafka_options"),
     ]:

@@ -101,6 +101,7 @@ def test_mistakes(kafka):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_workers_die_join_and_leave(kafka):
     rows, topic, out = Rows.made(2000, 2), kafka.topic(2), kafka.topic()
     with process_cluster(2) as client:
@@ -147,6 +148,7 @@ def test_a_fit_starts_over_when_a_worker_dies(monkeypatch):
     assert_is_pca_of(*models_in("store"), X, standardize=True)
 
 
+@pytest.mark.slow
 def test_a_cluster_with_tls(kafka, tmp_path):
     certified, key = map(str, certificate(tmp_path))
     roles = {role: {"cert": certified, "key": key} for role in ("scheduler", "worker", "client")}

@@ -34,6 +34,7 @@ def test_an_export(shared, tmp_path, name):
     assert model.score(frame).alarm.mean() < 0.05
 
 
+@pytest.mark.slow
 def test_every_skab_and_tennessee_eastman_file(shared, tmp_path):
     skab, plant = sorted(shared.glob("skab/**/*.csv")), sorted(shared.glob("tennessee_eastman/*_te.dat"))
     assert (len(skab), len(plant)) == (35, 22)

@@ -57,18 +57,7 @@ def test_numpy_alone_reads_a_snapshot(place):
     place.save()
     pointer = json.loads(place.fs.cat_file(f"{place.root}/latest.json"))
     stored = np.load(io.BytesIO(place.fs.cat_file(f"{place.root}/{pointer['path']}")), allow_pickle=False)
-    assert sorted(stored) == [
-        "centre",
-        "components",
-        "constants",
-        "explained_variance",
-        "mean",
-        "metadata",
-        "present",
-        "rotation",
-        "scale",
-        "whitener",
-    ]
+    assert sorted(stored) == ["components", "explained_variance", "mean", "metadata", "scale", "whitener"]
     assert json.loads(str(stored["metadata"]))["format_version"] == 3
     whitened = (X - stored["mean"]) / stored["scale"] @ stored["components"].T / np.sqrt(stored["explained_variance"])
     np.testing.assert_allclose(whitened, MODEL.transform(X))

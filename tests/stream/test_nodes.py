@@ -199,6 +199,7 @@ def test_a_slow_sink_holds_emit_back_but_a_solve_does_not(clients):
     assert node.counts.models == 100
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_stream(client):
     batch = correlated(20_000, 100, dtype=np.float32)
 
