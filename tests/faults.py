@@ -135,7 +135,7 @@ class Producer(threading.Thread):
         return Rows(*(column[: self.sent] for column in vars(self._rows).values()))
 
 
-def endure(folder, minio, kafka, rounds, seed, replayed_rows=60_000):
+def endure(folder, minio, kafka, rounds, seed, replayed_rows=60_000, longest_pause=8):
     rng, (topic, out, alarms) = random.Random(seed), (kafka.topic(PARTITIONS) for _ in range(3))
     with ExitStack() as stack:
         rig = Rig(stack, folder, minio, kafka)
@@ -148,7 +148,7 @@ def endure(folder, minio, kafka, rounds, seed, replayed_rows=60_000):
         monitor.job.says("Version")
         faults = [fault for _ in range(0, rounds, len(FAULTS)) for fault in rng.sample(FAULTS, len(FAULTS))][:rounds]
         for fault in faults:
-            time.sleep(rng.uniform(0.5, 8))
+            time.sleep(rng.uniform(0.5, longest_pause))
             for job in (run, monitor, replays):
                 job.tend()
             if driver := {"run": run, "monitor": monitor, "replay": replays.driver}.get(fault):

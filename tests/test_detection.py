@@ -20,6 +20,7 @@ def test_a_monitor_does_not_learn_the_plants_faults(shared, tmp_path):
 
 @pytest.mark.parametrize("kind", ["Gaussian", "heavy-tailed", "autocorrelated"])
 @pytest.mark.parametrize(("width", "options"), [(30, {}), (30, {"monitor": False}), (270, {"windows": 50})])
+@pytest.mark.slow
 def test_false_alarms_stay_at_their_rate(kind, width, options):
     first, last = detection.steady_rates(kind, width, 1000, **options)
     assert 0.005 <= first <= 0.02 and 0.005 <= last <= 0.02

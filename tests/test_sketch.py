@@ -56,6 +56,7 @@ def test_fit_reaches_its_accuracy_with_exact_means_and_variances(base, kind):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "a burst"])
+@pytest.mark.slow
 def test_a_stream_does_not_overstate_its_accuracy(base, kind):
     X = kind_of_data(kind, base)
     source, node, models = pipeline(K, Window(f"{ROWS}rows"), solver="sketch")
@@ -136,6 +137,7 @@ LARGE_BATCH = 5000
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "a burst"])
+@pytest.mark.slow
 def test_large_batches_are_folded_as_they_come_and_stay_honest(base, kind):
     X = kind_of_data(kind, base)
     source, node, models = pipeline(K, Window(f"{ROWS}rows"), solver="sketch")

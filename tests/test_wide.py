@@ -16,6 +16,7 @@ from tests.support import assert_is_pca_of, command, correlated, pipeline
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("way", ["fit", "partial_fit", "dask", "stream", "command"])
+@pytest.mark.slow
 def test_fewer_rows_than_features_form_no_square_matrix(clients, tmp_path, way, dtype):
     rng = np.random.default_rng(0)
     X = (rng.normal(size=(60, 60)) / np.arange(1, 61) @ rng.normal(size=(60, 30_000)) + 100).astype(dtype)

@@ -20,6 +20,7 @@ def test_the_dask_cluster_job(tmp_path):
     assert load_model(tmp_path).n_samples == 100_000
 
 
+@pytest.mark.slow
 def test_the_streamz_script_feeds_the_s3_consumer(minio, bucket, two_processes):
     said = workflow("streamz_script", bucket[0], "--scheduler", two_processes.scheduler.address, env=minio)
     assert said.endswith("Counts(rows=29850, late=0, rejected=0, models=14, refused=0, empty=0); 29850 rows scored\n")

@@ -206,6 +206,7 @@ print(len(output), output.model_version.nunique())
 """
 
 
+@pytest.mark.slow
 def test_the_pump_on_two_processes_with_minio(shared, minio, bucket, two_processes, tmp_path):
     rows, store, out = shared / "skab/anomaly-free/anomaly-free.csv", f"{bucket[0]}/pump", tmp_path / "out.parquet"
     options = ["--time-column", "datetime", "--window", "30min", "--slide", "5min", "--components", 4]

@@ -62,6 +62,7 @@ def test_the_covariance_is_a_dask_array_in_chunks_of_the_chosen_size():
     assert (len(Tiling(4096).tiles), len(Tiling(4097).tiles)) == (1, 3)
 
 
+@pytest.mark.slow
 def test_the_schedulers_task_count_levels_off(clients):
     client, X = clients(2), correlated(40, 4)
     source, node, _ = pipeline(2, Window("120rows", "40rows"), client, decay=0.5)

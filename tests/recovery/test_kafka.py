@@ -102,6 +102,7 @@ def test_a_job_resumes_on_other_workers_from_its_checkpoint_alone(kafka, two_pro
 
 @pytest.mark.parametrize("out", ["kafka", "out.parquet"])
 @pytest.mark.parametrize("damage", ["newest", "every part"])
+@pytest.mark.slow
 def test_an_older_checkpoint_repeats_no_row_and_no_model(kafka, tmp_path, caplog, out, damage):
     rows, topic = Rows.made(900, 2), kafka.topic(2)
     url = kafka.url(reduced := kafka.topic()) if out == "kafka" else out
@@ -326,6 +327,7 @@ def test_a_live_monitor_sends_alarms_at_once_and_takes_in_new_partitions(kafka, 
     assert frame_of(kafka.read(out)).rows.sum() in (len(sent), len(sent) - 1)
 
 
+@pytest.mark.slow
 def test_the_older_of_two_jobs_is_fenced_off(kafka, tmp_path):
     rows, topic, out = Rows.made(1500), kafka.topic(), kafka.topic()
     options = [*WINDOW, *FIELDS, "--out", kafka.url(out)]

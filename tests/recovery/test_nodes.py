@@ -33,6 +33,7 @@ def doubled(batch):
     [lambda s: s, lambda s: s.rescale(workers=2), lambda s: s.map(doubled).buffer(4).rescale(workers=1)],
     ids=["alone", "cluster", "map"],
 )
+@pytest.mark.slow
 def test_a_script_resumes(kafka, between, request):
     rows, topic, out, late = Rows.made(1200, 2, disorder=45), kafka.topic(2), kafka.topic(), []
     for part in (slice(500), slice(500, None)):

@@ -91,6 +91,7 @@ def test_an_export_gives_the_clean_rows(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["units.csv", "rows.jsonl.gz", "rows.feather", "rows.xlsx"])
+@pytest.mark.slow
 def test_standard_input(tmp_path, name):
     content = written(tmp_path, name, FILES[name]).read_bytes()
     job = [sys.executable, "-m", "hybridpca", "fit", "-", "--store", tmp_path, "--workers", "0"]

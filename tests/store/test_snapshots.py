@@ -82,6 +82,7 @@ def test_racing_writers_lose_nothing_and_readers_see_only_whole_models(place):
     assert json.loads(place.fs.cat_file(f"{place.root}/latest.json"))["version"] == 41
 
 
+@pytest.mark.slow
 def test_case_23_a_reader_sees_what_another_process_publishes(place):
     place.save()
     reader = Store(place.url, place.options)

@@ -90,6 +90,7 @@ def test_on_workers(clients, chunk_size, examples):
 
 @pytest.mark.parametrize("chunk_size", [None, 260])
 @pytest.mark.parametrize(("dtype", "offset"), [(np.float32, 1e3), (np.float64, 1e9)])
+@pytest.mark.slow
 def test_wide_rows_on_worker_processes_use_the_warm_solver(two_processes, dtype, offset, chunk_size):
     X = correlated(3000, 500, dtype=dtype, offset=offset)
     source, node, models = pipeline(6, Window("2000rows", "1000rows"), two_processes, 2, chunk_size=chunk_size)
