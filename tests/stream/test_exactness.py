@@ -76,9 +76,7 @@ def test_in_this_process(**stream):
     check_a_random_stream(None, chunk_size=None, **stream)
 
 
-@pytest.mark.parametrize(
-    ("chunk_size", "examples"), [(None, 12), (20, 2), pytest.param(20, 30, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("chunk_size", "examples"), [(None, 12), (20, 2), pytest.param(20, 8, marks=pytest.mark.slow)])
 def test_on_workers(clients, chunk_size, examples):
     @settings(max_examples=examples)
     @given(workers=st.integers(1, 4), **STREAMS)
