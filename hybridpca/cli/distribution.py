@@ -14,6 +14,9 @@ from hybridpca.store.rollback import release_pin, roll_back
 if TYPE_CHECKING:
     from hybridpca.serving.grpc_server import Door
 
+# More often than a consumer would, since it looks for all its subscribers and has a process of its own.
+_FOLDER_POLL_SECONDS = 0.001
+
 
 def serve(url: str, key: str | None, door: "Door", storage_options: StorageOptions) -> None:
     from hybridpca.serving.grpc_server import serving
@@ -26,7 +29,8 @@ def serve(url: str, key: str | None, door: "Door", storage_options: StorageOptio
             notices.print(f"Serving {shown(url)} at grpc://{address}, from version {live.model.version}.")
             await stop.wait()
 
-    with LiveModel(url, key=key, storage_options=storage_options) as live:
+    poll_every = None if "://" in url else _FOLDER_POLL_SECONDS
+    with LiveModel(url, key=key, poll_every=poll_every, storage_options=storage_options) as live:
         asyncio.run(until_stopped())
 
 
