@@ -68,7 +68,8 @@ def test_no_worker_holds_all_the_tiles_of_a_spread_matrix(clients, monkeypatch):
     node.sink(lambda _: held.append([tiles_on(worker) for worker in workers]))
     source.emit(X)
     node.flush()
-    assert [len(tiles) for tiles in held[-1]] == [2, 2, 2]
+    # Each has two of its own. Dask may have copied another for a product.
+    assert len(set().union(*held[-1])) == 6 and all(2 <= len(tiles) < 6 for tiles in held[-1])
     for model in models:
         assert_is_pca_of(model, X[model.window_start : model.window_end])
 
