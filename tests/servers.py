@@ -245,11 +245,12 @@ class Kafka(Server):
         with suppress(KafkaException):
             return self._node in self.admin.list_topics(timeout=1).brokers
 
-    def topic(self, partitions=1, leaders=None, **settings):
-        """The name of a new topic."""
+    def topic(self, partitions=1, leaders=None, name=None, **settings):
+        """The name of a new topic. It keeps its messages, though the tests give them times long past."""
         from confluent_kafka.admin import NewTopic
 
-        name, config = f"t{uuid.uuid4().hex[:12]}", {key.replace("_", "."): str(v) for key, v in settings.items()}
+        name = name or f"t{uuid.uuid4().hex[:12]}"
+        config = {key.replace("_", "."): str(value) for key, value in settings.items()}
         placing = {"replica_assignment": [[node] for node in leaders]} if leaders else {}
         self.admin.create_topics([NewTopic(name, partitions, config={"retention.ms": "-1"} | config, **placing)])[
             name

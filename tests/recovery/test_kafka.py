@@ -228,13 +228,11 @@ def test_offsets_lost_to_retention_stop_the_job(kafka):
 
 
 def test_a_new_topic_of_the_same_name_is_refused(kafka):
-    from confluent_kafka.admin import NewTopic
-
     rows, topic = Rows.made(100), kafka.topic()
     rows.send(kafka, topic)
     catch_up(kafka.url(topic), *WINDOW)
     kafka.admin.delete_topics([topic])[topic].result()
-    kafka.admin.create_topics([NewTopic(topic, 1)])[topic].result()
+    kafka.topic(name=topic)
     rows.send(kafka, topic)
     with pytest.raises(HybridPCAError, match="one of the same name"):
         catch_up(kafka.url(topic), *WINDOW)
