@@ -287,7 +287,8 @@ class Model:
         return bool(_FLOAT32_SAFE[0] < sizes.min() and sizes.max() < _FLOAT32_SAFE[1])
 
     @cached_property
-    def _whitening(self) -> Array:
+    def whitening(self) -> Array:
+        """(components,) factors that give each unit variance, or 0 if it has none."""
         deviations = np.sqrt(self.explained_variance)
         return np.asarray(np.divide(1, deviations, out=np.zeros_like(deviations), where=deviations > 0))
 
@@ -299,7 +300,7 @@ class Model:
         if statistics and not math.isfinite(spe.dot(distance if len(distance) else t2)) and dtype == np.float32:
             components, spe, t2, distance = self.projector(np.dtype(np.float64)).project(rows, statistics)
         if self.whiten:
-            components *= self._whitening
+            components *= self.whitening
         if self.rotation.size:
             components = components @ self.rotation
         return Reduced(components.astype(dtype, copy=False), spe, t2, distance)

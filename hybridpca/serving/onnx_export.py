@@ -83,12 +83,11 @@ def _pca(graph: _Graph, model: Model, rows: str) -> dict[str, str]:
     rows = _with_lags(graph, rows, model) if model.lags else rows
     centred = graph.Div(graph.Sub(rows, model.mean), model.scale)
     variances = model.explained_variance
-    whitening = np.divide(1, np.sqrt(variances), out=np.zeros_like(variances), where=variances > 0)
     if model.present.size:
         rows = graph.Where(model.present < FEWEST_VALUES, model.mean, rows)
         centred = graph.Where(model.present < FEWEST_VALUES, 0.0, centred)
     projected = graph.MatMul(centred, model.components.T)
-    whitened = graph.Mul(projected, whitening)
+    whitened = graph.Mul(projected, model.whitening)
     components = whitened if model.whiten else projected
     # Movement along a component without variance counts as residual.
     spe = graph.squared_norms(graph.Sub(centred, graph.MatMul(projected, model.components * (variances > 0)[:, None])))

@@ -19,13 +19,13 @@ from hybridpca.sinks.alarm_lines import AlarmLines
 from hybridpca.sinks.files import FileSink
 from hybridpca.sinks.hudi import HudiOutlet
 from hybridpca.sinks.kafka import AlarmTopic, TopicOutlet
-from hybridpca.sinks.parts import PartsOutlet, require_folder
+from hybridpca.sinks.parts import PartsOutlet
 from hybridpca.sinks.raw_rows import claim_columns
 from hybridpca.sinks.tables import table_suffix
 from hybridpca.sources.columns import Columns
 from hybridpca.sources.feeds import Positions
 from hybridpca.sources.kafka_topic import KafkaOptions, Topic, is_kafka
-from hybridpca.store.folder import Folder, StorageOptions, filesystem
+from hybridpca.store.folder import Folder, StorageOptions, filesystem, reaching
 
 _TRANSACTION_ROWS = 50_000
 
@@ -90,14 +90,10 @@ class Destination:
         """`key` is the column that keys Kafka messages."""
         if is_kafka(self.url):
             return TopicOutlet(Topic.at(self.url, self.kafka_options), f"hybridpca-{job}-{role}", key, partitions)
-        folder = Folder(self.url, self.storage_options)
-        folder.give_up = give_up
-        return PartsOutlet(folder, table_suffix(self.url), job)
+        return PartsOutlet(self._folder(give_up), table_suffix(self.url), job)
 
     def offline_outlet(self, job: str, columns: Columns, give_up: threading.Event | None) -> Outlet:
-        folder = Folder(self.url, self.storage_options)
-        folder.give_up = give_up
-        require_folder(folder)
+        folder = self._folder(give_up)
         claim_columns(folder, columns.features, columns.selection.width)
         plain = shown(self.url).rstrip("/").lower().endswith(".parquet")
         return PartsOutlet(folder, ".parquet", job) if plain else HudiOutlet(folder, job)
@@ -113,6 +109,16 @@ class Destination:
 
     def alarm_outlet(self, key: str | None) -> AlarmOutlet:
         return AlarmTopic(Topic.at(self.url, self.kafka_options), key) if is_kafka(self.url) else AlarmLines(self.url)
+
+    def _folder(self, give_up: threading.Event | None) -> Folder:
+        folder = Folder(self.url, self.storage_options)
+        folder.give_up = give_up
+        with reaching(self.url, SettingError):
+            if folder.is_file():
+                raise SettingError(
+                    f"{folder.label} is a file, but an output that grows is a folder. Choose another name."
+                )
+        return folder
 
 
 class _NumberedRows:

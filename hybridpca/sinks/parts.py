@@ -23,12 +23,6 @@ from hybridpca.store.ledger import Ledger
 _LEDGER, _STAGED = "_commits", "_staged"
 
 
-def require_folder(folder: Folder) -> None:
-    with reaching(folder.url, SettingError):
-        if folder.is_file():
-            raise SettingError(f"{folder.label} is a file, but an output that grows is a folder. Choose another name.")
-
-
 class PartsOutlet:
     def __init__(self, folder: Folder, suffix: str, job: str) -> None:
         self.done: Positions = {}
@@ -40,7 +34,6 @@ class PartsOutlet:
         self._ledger = Ledger(folder, _LEDGER)
         self._open: tuple[IO[bytes], TableWriter] | None = None
         with reaching(folder.url, SettingError):
-            require_folder(folder)
             if not self._ledger.numbers() and any(name.startswith("part-") for name in folder.names("")):
                 raise SettingError(
                     f"{folder.label} has parts but no {_LEDGER}, so new parts could replace them. Choose another name."

@@ -1,7 +1,8 @@
 """Unreduced rows as the tables of an offline store, which `fit` reads back to the same features."""
 
 import json
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,9 @@ from hybridpca.sources.header import OWN_METADATA
 from hybridpca.store.folder import Folder, reaching
 
 # Each table becomes a row group, which costs as much for each column as for thousands of rows.
-TABLE_BYTES = 32 << 20
+_TABLE_BYTES = 32 << 20
+# What a table of labels takes, however few rows it has.
+_PART_BYTES = 4096
 _FEATURES = "_features"
 
 
@@ -30,8 +33,32 @@ def claim_columns(folder: Folder, features: Features, width: int) -> None:
         )
 
 
-def raw_table(parts: Sequence[tuple[pa.Table, Array]], features: Features) -> pa.Table:
-    """Each part has labels and rows."""
+class RawRows:
+    """Gathers rows into large tables. `run` may put off making and writing them."""
+
+    def __init__(
+        self,
+        features: Features,
+        write: Callable[[pa.Table], None],
+        run: Callable[[Callable[[], None]], object] = operator.call,
+    ) -> None:
+        self._features, self._write, self._run = features, write, run
+        self._parts: list[tuple[pa.Table, Array]] = []
+        self._bytes = 0
+
+    def add(self, labels: pa.Table, rows: Array) -> None:
+        self._parts.append((labels, rows))
+        self._bytes += rows.nbytes + labels.nbytes + _PART_BYTES
+        if self._bytes >= _TABLE_BYTES:
+            self.send()
+
+    def send(self) -> None:
+        parts, self._parts, self._bytes = self._parts, [], 0
+        if parts:
+            self._run(lambda: self._write(_table(parts, self._features)))
+
+
+def _table(parts: Sequence[tuple[pa.Table, Array]], features: Features) -> pa.Table:
     labels = pa.concat_tables([labels for labels, _ in parts], promote_options="permissive")
     by_column = np.empty((parts[0][1].shape[1], sum(len(rows) for _, rows in parts)), parts[0][1].dtype)
     np.concatenate([rows.T for _, rows in parts], axis=1, out=by_column)

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from hybridpca.core.rows import Array
 from hybridpca.sources.ids import as_ids
 from hybridpca.sources.times import horizon
+from hybridpca.windows.window import to_ticks
 
 
 class Vectors(NamedTuple):
@@ -19,8 +20,7 @@ class Vectors(NamedTuple):
 
     @classmethod
     def of(cls, entities: Any, times: Array, components: Array, versions: Array) -> "Vectors":
-        microseconds = times.astype("datetime64[us]").view(np.int64)
-        return cls(as_ids(entities).cast(pa.binary()), microseconds, components, versions)
+        return cls(as_ids(entities).cast(pa.binary()), to_ticks(times), components, versions)
 
     @classmethod
     def of_output(cls, table: pa.Table, entity: str) -> "Vectors":

@@ -56,7 +56,7 @@ def reaching(url: Location, failure: type[HybridPCAError]) -> Iterator[None]:
 
 
 def _cause(error: Exception, url: Location) -> str:
-    return redacted(str(error).replace(os.fspath(url), shown(url))).rstrip(".")
+    return str(error).replace(os.fspath(url), shown(url)).rstrip(".")
 
 
 def _unless_secret(error: Exception, url: Location) -> Exception | None:

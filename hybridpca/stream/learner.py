@@ -147,8 +147,9 @@ class Learner:
 
     def close_windows(self, until: int) -> None:
         """Ask for the model of each window that ends at or before the tick `until`."""
+        earlier = self.promised
         for contents in self.panes.close(until):
-            if self._request(contents, None):
+            if self._request(contents, None, earlier):
                 self.refresh.reset()
             elif (
                 max(sum(pane.count for pane in contents.panes), sum(pane.seen for pane in contents.panes))
@@ -166,7 +167,7 @@ class Learner:
         if contents := self.panes.oldest():
             state = (contents.end, sum(pane.count for pane in contents.panes))
             if state != self._last_refresh:
-                self._request(contents, min(reached, contents.end))
+                self._request(contents, min(reached, contents.end), self.promised)
             self._last_refresh = state
 
     def provisional(self, rows: Array) -> Future[Model]:
@@ -183,14 +184,15 @@ class Learner:
         # The panes of a window share one sample's worth of rows.
         return Tally(self._site, sample_share=1 / min(len(self.panes) + 1, self._site.panes))
 
-    def _request(self, contents: Contents[Pane], refreshed_at: int | None) -> bool:
+    def _request(self, contents: Contents[Pane], refreshed_at: int | None, earlier: Future[Model] | None) -> bool:
+        """`earlier` is the last model that was asked for before the rows that bring this one about."""
         tallies, guard = [tally for pane in contents.panes for tally in pane.tallies], self.guard
         count = sum(tally.count for tally in tallies)
         if count < self._plan.fewest_rows or (guard is not None and not guard.allows(contents)):
             return False
-        if guard is not None and self.promised is not None:
-            # On a backlog, a monitor would otherwise judge rows by a model from many slides before.
-            self.promised.result()
+        if guard is not None and earlier is not None:
+            # It is ready unless rows outrun the solves. A monitor would then judge them by a model from long before.
+            earlier.result()
         panes = self._site.gather(tallies, dense=bool(self._plan.decay))
         handover = guard.hand_over() if guard else Handover([])
         evidence = Evidence([], [])

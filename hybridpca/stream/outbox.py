@@ -15,7 +15,7 @@ import pyarrow as pa
 from hybridpca.core.rows import Array
 from hybridpca.sinks.online import Online, require_times
 from hybridpca.sinks.outlets import Destination, Outlet, not_yet_in
-from hybridpca.sinks.raw_rows import TABLE_BYTES, raw_table
+from hybridpca.sinks.raw_rows import RawRows
 from hybridpca.sinks.tables import readable
 from hybridpca.sinks.vectors import Vectors
 from hybridpca.sources.columns import Columns
@@ -31,8 +31,6 @@ from hybridpca.stream.scorer import VersionedScores
 # Rows are gathered, since a table costs as much for each column as for hundreds of rows.
 _GATHERED_VALUES = 1 << 18
 _LABEL_VALUES = 16
-# What a table of labels takes, however few rows it has.
-_PART_BYTES = 4096
 _QUEUED_TABLES = 8
 _TIME = pa.timestamp("us", "UTC")
 
@@ -75,8 +73,6 @@ class Outbox:
         self._labelling, self._meter = labelling, crew.meter
         self._lane = crew.lane("outputs", _QUEUED_TABLES, always_behind=True)
         self._gathered: list[ScoredBatch] = []
-        self._raw: list[tuple[pa.Table, Array]] = []
-        self._raw_bytes = 0
         self._values = 0
         self._events: list[Event] = []
         selection, from_kafka = labelling.columns.selection, "kafka_offset" in labelling.origin
@@ -97,6 +93,7 @@ class Outbox:
             if to.offline is not None:
                 offline = to.offline.offline_outlet(job, labelling.columns, give_up)
                 self._outlets["offline"] = stack.enter_context(closing(offline))
+                self._raw = RawRows(labelling.columns.features, offline.write, self._lane.submit)
             self._alarms = stack.enter_context(closing(to.alarms.alarm_outlet(key))) if to.alarms else None
             self._opened = stack.pop_all()
 
@@ -123,7 +120,7 @@ class Outbox:
         if not len(new := np.arange(len(chunk.rows))[not_yet_in(outlet, chunk.partition, chunk.ids.places)]):
             return None
         rows = np.asarray(chunk.rows[new], self._raw_type)
-        return partial(self._add_raw, self._labels(chunk.ids, chunk.times, new), rows)
+        return partial(self._raw.add, self._labels(chunk.ids, chunk.times, new), rows)
 
     def rows_with_events_out(self, chunk: Chunk) -> int:
         outlet = self._outlets.get("events")
@@ -141,8 +138,8 @@ class Outbox:
     def commit(self, positions: Positions, at_checkpoint: bool) -> Future[list[Callable[[], None]]]:
         """All before `positions` has been added. The result must be called before a checkpoint of them is stored."""
         self._send_gathered()
-        if at_checkpoint:
-            self._send_raw()
+        if at_checkpoint and "offline" in self._outlets:
+            self._raw.send()
         if self._events:
             table = event_table(self._events, self._labelling.timed, self._labelling.keyed)
             self._lane.submit(self._outlets["events"].write, table)
@@ -154,18 +151,6 @@ class Outbox:
         if self._alarms is not None:
             self._alarms.flush()
         return list(filter(None, [outlet.commit(positions, at_checkpoint) for outlet in self._outlets.values()]))
-
-    def _add_raw(self, labels: pa.Table, rows: Array) -> None:
-        self._raw.append((labels, rows))
-        self._raw_bytes += rows.nbytes + labels.nbytes + _PART_BYTES
-        if self._raw_bytes >= TABLE_BYTES:
-            self._send_raw()
-
-    def _send_raw(self) -> None:
-        if parts := self._raw:
-            outlet, features = self._outlets["offline"], self._labelling.columns.features
-            self._lane.submit(lambda: outlet.write(raw_table(parts, features)))
-        self._raw, self._raw_bytes = [], 0
 
     def _send_gathered(self) -> None:
         if self._gathered:

@@ -11,9 +11,9 @@ import streamz
 from hudi import HudiTableBuilder
 
 from hybridpca import HybridPCAError, Window, load_model
+from hybridpca.sinks import raw_rows
 from hybridpca.sinks.hudi import HudiOutlet
 from hybridpca.store.folder import Folder
-from hybridpca.stream import offline_copy
 from tests.jobs import Job
 from tests.servers import eventually
 from tests.support import assert_is_pca_of, command, correlated, seconds
@@ -60,7 +60,7 @@ def test_each_row_is_there_once_after_kills_and_fit_reads_it_back(tmp_path, kafk
 def test_a_crash_at_any_step_of_a_commit_repeats_nothing(monkeypatch, step):
     for number in range(3):
         FRAME[200 * number : 200 * number + 200].to_parquet(f"{number}.parquet")
-    monkeypatch.setattr(offline_copy, "TABLE_BYTES", 1)
+    monkeypatch.setattr(raw_rows, "_TABLE_BYTES", 1)
     words, real = ["run", "*.parquet", *RUN, "--offline", "table", "--checkpoint-every", "1us"], getattr(Folder, step)
 
     def crash_in_a_later_commit(folder, name, *more, **options):
