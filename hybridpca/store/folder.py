@@ -77,6 +77,8 @@ class Folder:
         self._fs, root = filesystem(url, options)
         self._root = root.rstrip("/")
         self.local = isinstance(self._fs, LocalFileSystem)
+        # s3fs would first ask for a file's size, to read it in parallel parts, and list the bucket if it is missing.
+        self._in_one_request = {"max_concurrency": 1} if "s3" in self._fs.protocol else {}
         self.url, self.label = url, shown(url)
         self.place = self._fs.unstrip_protocol(self._root)
         self.meter, self._kind = NO_METER, "snapshot"
@@ -106,7 +108,7 @@ class Folder:
 
     def read(self, name: str) -> bytes | None:
         try:
-            return bytes(self._ask(self._fs.cat_file, self._path(name)))
+            return bytes(self._ask(self._fs.cat_file, self._path(name), **self._in_one_request))
         except FileNotFoundError:
             return None
 
