@@ -83,9 +83,8 @@ def _table(data: bytes, dialect: Dialect, selection: Selection, numbers: pa.Data
     types = dict.fromkeys(selection.texts, pa.string()) | dict.fromkeys(selection.features, numbers)
     if dialect.separator == WHITESPACE:
         data = squeezed(data)
-    elif (spaced := f'{dialect.separator} "'.encode()) in data[:_FOOTER_BYTES]:
-        # Arrow sees a quote only right behind the separator.
-        data = data.replace(spaced, f'{dialect.separator}"'.encode())
+    elif b'"' in data and f'{dialect.separator} "'.encode() in data:
+        data = _without_spaces_before_quotes(data, dialect.separator)
     if not data or data.isspace():
         return pa.schema(types).empty_table()
     return pyarrow.csv.read_csv(
@@ -101,6 +100,11 @@ def _table(data: bytes, dialect: Dialect, selection: Selection, numbers: pa.Data
             decimal_point=dialect.decimal,
         ),
     )
+
+
+def _without_spaces_before_quotes(data: bytes, separator: str) -> bytes:
+    """Arrow sees a quote only right behind the separator. Each quoted value is matched whole, so it stays as it is."""
+    return re.sub(rb'(?<![^%b\r\n]) ?("[^"]*(?:""[^"]*)*")' % re.escape(separator.encode()), rb"\1", data)
 
 
 def _table_of_any_cells(

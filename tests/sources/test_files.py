@@ -64,6 +64,17 @@ def test_csv_as_people_save_it(tmp_path, form, compressed):
     np.testing.assert_array_equal(labels["time"].to_numpy(), seconds(range(300)))
 
 
+@pytest.mark.parametrize("separator", [",", ", "])
+def test_quoted_ids_keep_their_commas_spaces_and_quotes(tmp_path, separator):
+    ids = ["plain", "Smith, Jo", 'said, "stop"', 'pipe, 5"'] * 50
+    quoted = ['"' + name.replace('"', '""') + '"' for name in ids]
+    lines = [separator.join([str(row % 7), name, str(row / 2)]) for row, name in enumerate(quoted)]
+    (path := tmp_path / "rows.csv").write_text("\n".join([separator.join(["a", "id", "b"]), *lines]))
+    rows, labels, _ = read(path, id_column="id")
+    assert labels["id"].to_pylist() == ids
+    assert rows.tolist() == [[row % 7, row / 2] for row in range(200)]
+
+
 @pytest.mark.parametrize("header", [False, True])
 def test_csv_of_bare_numbers(tmp_path, header):
     pd.DataFrame(X).to_csv(tmp_path / "rows.csv", header=header, index=False)
