@@ -6,6 +6,7 @@ copy on a stream has not arrived until the stream is synchronised. It says nothi
 
 import operator
 import sys
+import threading
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
@@ -57,7 +58,7 @@ for _name in ("add", "bool", "float", "getitem", "iadd", "imul", "len", "matmul"
 
 class Stream:
     def __init__(self, non_blocking=False):
-        self.queued = []
+        self.queued, self._running = [], threading.Lock()
 
     def record(self):
         return self
@@ -66,17 +67,28 @@ class Stream:
         event.synchronize()
 
     def synchronize(self):
-        while self.queued:
-            self.queued.pop(0)()
+        with self._running:
+            while self.queued:
+                self.queued.pop(0)()
+
+
+def _syrk(trans, a, out, lower):
+    assert (trans, lower, a.dtype) == ("T", True, out.dtype)
+    out[:] = np.where(np.tri(len(out), dtype=bool), a.T @ a, np.nan)
 
 
 def install(monkeypatch, available=True):
+    gpu = SimpleNamespace(use=int, attributes={"SingleToDoublePrecisionPerfRatio": 2})
     cupy = SimpleNamespace(
         __spec__=ModuleSpec("cupy", None),
         is_available=lambda: available,
         asarray=lambda values, blocking: DeviceArray(values.copy()),
-        cuda=SimpleNamespace(Stream=Stream, get_current_stream=Stream, Device=lambda: SimpleNamespace(use=int)),
-        **{name: _on_device(getattr(np, name)) for name in ("einsum", "empty", "matmul", "subtract", "zeros")},
+        cuda=SimpleNamespace(Stream=Stream, get_current_stream=Stream, Device=lambda: gpu),
+        **{
+            name: _on_device(getattr(np, name))
+            for name in ("einsum", "empty", "matmul", "subtract", "tri", "where", "zeros")
+        },
     )
+    monkeypatch.setitem(sys.modules, "cupy.cublas", SimpleNamespace(syrk=_on_device(_syrk)))
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setitem(sys.modules, "cupyx", SimpleNamespace(empty_pinned=np.empty))

@@ -6,6 +6,7 @@ import pytest
 import scipy.sparse
 
 from hybridpca import HybridPCA, Window, errors, load_model
+from hybridpca.core import devices
 from hybridpca.core.devices import device_of, moved_to, require_device, to_host
 from hybridpca.core.moments import merge
 from hybridpca.core.summarise import summarise
@@ -23,6 +24,12 @@ def cuda(monkeypatch):
         host_cupy.install(monkeypatch)
 
 
+@pytest.fixture(params=["built for float64", "built for float32"])
+def either_gpu(request, monkeypatch):
+    monkeypatch.setattr("hybridpca.core.summarise.prefers_float64", lambda device: "64" in request.param)
+
+
+@pytest.mark.usefixtures("either_gpu")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("rows", "width"), [(20_000, 3), (20_001, 70), (3000, 600)])
 @pytest.mark.parametrize("standardize", [False, True])
@@ -39,6 +46,18 @@ def test_other_forms_of_input(form):
     assert_is_pca_of(HybridPCA(5, device="cuda").fit(form(X[:9990])).partial_fit(X[9990:]).model_, X)
 
 
+def test_blocks_that_go_up_in_many_pieces(monkeypatch):
+    monkeypatch.setattr(devices, "_PIECE_BYTES", 100_000)
+    X = correlated(30_001, 70)
+    assert_is_pca_of(HybridPCA(5, device="cuda").fit(X).model_, X)
+
+
+def test_weights_count_rows():
+    X, weights = correlated(9000, 40), np.arange(9000) % 3
+    assert_is_pca_of(HybridPCA(5, device="cuda").fit(X, sample_weight=weights).model_, np.repeat(X, weights, axis=0))
+
+
+@pytest.mark.usefixtures("either_gpu")
 def test_huge_values_and_gaps_are_right():
     X = correlated(5000, 30, dtype=np.float32) * np.float32(1e19)
     assert_is_pca_of(HybridPCA(3, device="cuda").fit(X).model_, X.astype(np.float64), tolerance=1e-6)
@@ -63,7 +82,7 @@ def test_the_matrix_stays_on_the_device():
 def test_the_next_block_is_on_its_way_while_one_is_in_use():
     taken = []
     blocks = (taken.append(index) or np.full((2, 3), float(index)) for index in range(4))
-    for index, block in enumerate(moved_to("cuda", blocks, 6, np.dtype(float))):
+    for index, block in enumerate(moved_to("cuda", blocks, np.dtype(float))):
         assert len(taken) == min(index + 2, 4)
         assert (to_host(block) == index).all()
 

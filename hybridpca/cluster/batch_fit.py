@@ -279,7 +279,8 @@ class BatchFit:
 
     def _sum(self, rows: Any, weights: Array | None = None) -> None:
         count, width = rows.shape
-        threads = max(1, min(blas_threads.current(), count // 256)) if count * width**2 > _THREADED_WORK else 1
+        divided = self.spec.device == "cpu" and count * width**2 > _THREADED_WORK
+        threads = max(1, min(blas_threads.current(), count // 256)) if divided else 1
         shares = list(slabs(count, -(-count // threads)))
         self._add_moments(
             lambda tile: merge(

@@ -8,10 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from hybridpca.core.rows import Array
+from hybridpca.core import blas_threads
+from hybridpca.core.rows import Array, slabs
 from hybridpca.errors import SettingError, require_extra
 
 DEVICES = ("cpu", "cuda")
+
+# One core fills page-locked memory several times more slowly than the bus empties it, so blocks go up in pieces.
+_MOST_COPIERS = 8
+_PIECE_BYTES = 8 << 20
 
 
 def require_device(device: str) -> None:
@@ -45,32 +50,51 @@ def to_host(array: Any) -> Array:
     return moved
 
 
-def moved_to(device: str, blocks: Iterable[Array], most_values: int, dtype: np.dtype[Any]) -> Iterator[Array]:
+def prefers_float64(device: str) -> bool:
+    """GPUs that are built for float64 run its `gram` faster than that of float32. Others take 32 times as long."""
+    return device == "cuda" and array_module(device).cuda.Device().attributes["SingleToDoublePrecisionPerfRatio"] <= 2
+
+
+def gram(rows: Array, out: Array) -> None:
+    """`rows.T @ rows`, of which BLAS's syrk computes only one triangle."""
+    xp = array_module(device_of(rows))
+    # NumPy chooses syrk itself and, unlike SciPy, frees the GIL. In float32, that of cuBLAS errs by over 1e-6.
+    if xp is np or rows.dtype == np.float32:
+        xp.matmul(rows.T, rows, out=out)
+    else:
+        import_module("cupy.cublas").syrk("T", rows, out=out, lower=True)
+        out[:] = xp.where(xp.tri(len(out), dtype=bool), out, out.T)
+
+
+def moved_to(device: str, blocks: Iterable[Array], dtype: np.dtype[Any]) -> Iterator[Array]:
     """Each block on `device`. The next one is on its way while the caller works on one."""
-    return iter(blocks) if device == "cpu" else _uploaded(blocks, most_values, dtype)
+    return iter(blocks) if device == "cpu" else _uploaded(blocks, dtype)
 
 
-def _uploaded(blocks: Iterable[Array], most_values: int, dtype: np.dtype[Any]) -> Iterator[Array]:
-    cupy = array_module("cuda")
+def _uploaded(blocks: Iterable[Array], dtype: np.dtype[Any]) -> Iterator[Array]:
+    cupy, empty_pinned = array_module("cuda"), import_module("cupyx").empty_pinned
     gpu, copies = cupy.cuda.Device(), cupy.cuda.Stream(non_blocking=True)
-    # Only from page-locked memory can a copy run beside the GPU's other work.
-    pinned = import_module("cupyx").empty_pinned(most_values, dtype)
 
-    def upload(block: Array, target: Any, free: Any) -> Any:
-        staged = pinned[: block.size].reshape(block.shape)
-        staged[:] = block
-        gpu.use()
-        # CuPy hands out memory that queued work may still be reading.
-        copies.wait_event(free)
+    def upload(piece: Array, target: Any) -> None:
+        # Only from page-locked memory can a copy run beside the GPU's other work.
+        staged = empty_pinned(piece.shape, dtype)
+        staged[:] = piece
         target.set(staged, copies)
         copies.synchronize()
+
+    def arrived(target: Array, pieces: list[Future[None]]) -> Array:
+        for piece in pieces:
+            piece.result()
         return target
 
-    with ThreadPoolExecutor(1, "hybridpca-upload") as copier:
-        arriving: deque[Future[Array]] = deque()
+    with ThreadPoolExecutor(min(blas_threads.current(), _MOST_COPIERS), "hybridpca-upload", gpu.use) as copiers:
+        arriving: deque[tuple[Array, list[Future[None]]]] = deque()
         for block in blocks:
             target = cupy.empty(block.shape, dtype)
-            arriving.append(copier.submit(upload, block, target, cupy.cuda.get_current_stream().record()))
+            # CuPy hands out memory that queued work may still be reading.
+            copies.wait_event(cupy.cuda.get_current_stream().record())
+            spans = slabs(len(block), max(1, _PIECE_BYTES // (block.shape[1] * dtype.itemsize)))
+            arriving.append((target, [copiers.submit(upload, block[span], target[span]) for span in spans]))
             if len(arriving) > 1:
-                yield arriving.popleft().result()
-        yield from (last.result() for last in arriving)
+                yield arrived(*arriving.popleft())
+        yield from (arrived(*last) for last in arriving)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridpca.core.devices import array_module, beside, moved_to, to_host
+from hybridpca.core.devices import array_module, beside, gram, moved_to, prefers_float64, to_host
 from hybridpca.core.gaps import add_moved, gaps_of
 from hybridpca.core.moments import Moments, merge_onto, split_sum
 from hybridpca.core.rows import Array, block_rows, dense, has_gaps, scratch_like, slabs, working_dtype
@@ -49,7 +49,8 @@ def summarise(
     tile = tile or Tile(slice(0, rows.shape[1]), slice(0, rows.shape[1]))
     wanted = product_dtype(rows.dtype, precision)
     # The origin ignores the weights, and so may be far from the mean.
-    first_choice = np.dtype(np.float64) if rows.shape[1] <= _NARROW or weights is not None else wanted
+    doubled = rows.shape[1] <= _NARROW or weights is not None or prefers_float64(tile.device)
+    first_choice = np.dtype(np.float64) if doubled else wanted
     epsilon = float(np.finfo(wanted).eps)
     if weights is None and stays_sparse(rows):
         return _of_sparse(rows, tile, epsilon)
@@ -87,15 +88,17 @@ def _summarise_in(dtype: np.dtype[Any], rows: Any, tile: Tile, epsilon: float, w
     product, centre = xp.empty((layout.height, layout.width), dtype), beside(scratch, origin)
     scatter, sums, spans = layout.zeros(), np.zeros(len(origin)), list(slabs(count, size))
     blocks = (tile.columns_of(rows[span]) for span in spans)
-    for block, span in zip(moved_to(tile.device, blocks, scratch.size, origin.dtype), spans, strict=True):
+    for block, span in zip(moved_to(tile.device, blocks, origin.dtype), spans, strict=True):
         centred = xp.subtract(block, centre, out=scratch[: len(block)], casting="same_kind")
         if weights is None:
             sums += to_host(_column_sums(centred))
         else:
             sums += to_host(beside(centred, weights[span]) @ centred)
             centred *= beside(centred, np.sqrt(weights[span, None]))
-        # NumPy hands a matrix times its own transpose to BLAS syrk and, unlike SciPy, frees the GIL.
-        xp.matmul(centred[:, : layout.height].T, centred[:, -layout.width :], out=product)
+        if symmetric:
+            gram(centred, product)
+        else:
+            xp.matmul(centred[:, : layout.height].T, centred[:, -layout.width :], out=product)
         squares = to_host(product.diagonal() if symmetric else xp.einsum("ij,ij->j", centred, centred))
         if loses_range(squares, centred):
             return None
