@@ -1,5 +1,5 @@
-# Each target does its own set-up, inside this folder. Only Python 3.11+ and make are needed.
-PYTHON ?= python3
+# Each target does its own set-up, inside this folder. Only Python and make are needed.
+PYTHON ?= python$(shell cat .python-version)
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool) 2>/dev/null)))
 BIN := .venv/bin
 WITH_SERVERS = PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.servers/bin"
@@ -44,7 +44,7 @@ else
 endif
 
 $(BIN)/python:
-	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	@command -v $(PYTHON) >/dev/null || { echo "$(PYTHON) was not found. Install it, or name it: make PYTHON=..."; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/python

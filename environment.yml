@@ -4,33 +4,31 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python>=3.11,<3.14
-  - click>=8.2,<9
+  - python=3.14
+  - click>=8.5,<9
   - dask-core>=2026.8,<2028
   - distributed>=2026.8,<2028
   - fsspec>=2026.9,<2028
   - jinja2>=3.1,<4
-  - matplotlib-base>=3.10,<4
-  - numba>=0.61,<1
-  - numpy>=2.2,<3
-  - orjson>=3.10,<4
-  - pandas>=2.2,<4
-  - prometheus_client>=0.21,<1
-  - psutil>=7,<8
+  - matplotlib-base>=3.11,<4
+  - numba>=0.68,<1
+  - numpy>=2.5,<3
+  - orjson>=3.12,<4
+  - pandas>=2.3.3,<4
+  - prometheus_client>=0.24,<1
+  - psutil>=7.2,<8
   - pyarrow>=25,<30
-  - pydantic>=2.10,<3
+  - pydantic>=2.14,<3
   - python-duckdb>=1.5,<3
-  - pyyaml>=6,<7
-  - rich>=14,<16
+  - pyyaml>=6.0.3,<7
+  - rich>=15,<16
   - s3fs>=2026.9,<2028
-  - scikit-learn>=1.7,<2
-  - scipy>=1.15,<2
+  - scikit-learn>=1.9,<2
+  - scipy>=1.18,<2
   - tenacity>=8.5,<10
-  - threadpoolctl>=3.5,<4
-  # The servers that the tests start. Maven fetches the Kafka broker.
-  - maven
+  - threadpoolctl>=3.7,<4
+  # The servers that the tests start.
   - minio-server
-  - openjdk>=17
   - redis-server
   - pip
   # pip adds the test tools and Grafana's libraries, and streamz and python-calamine, whose conda-forge builds are too old.

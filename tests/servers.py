@@ -168,7 +168,7 @@ class Kafka(Server):
             return f"the Kafka broker needs {absent[0]} on PATH"
         if not KAFKA_JARS.is_dir():
             with tempfile.TemporaryDirectory(dir=ROOT, prefix=".kafka-") as aside:
-                goal = ["dependency:copy-dependencies", f"-DoutputDirectory={aside}/jars"]
+                goal = ["validate", "dependency:copy-dependencies", f"-DoutputDirectory={aside}/jars"]
                 done = subprocess.run(
                     ["mvn", "-B", "-q", "-f", ROOT / "tests/kafka-broker.pom.xml", *goal],
                     capture_output=True,

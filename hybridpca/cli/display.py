@@ -23,7 +23,7 @@ notices = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, st
 
 
 @contextmanager
-def progress_bars(total: int) -> Iterator["file_jobs.Progress"]:
+def progress_bars(total: int) -> Iterator[file_jobs.Progress]:
     """One bar for each stage, on a terminal."""
     with Progress(console=notices, transient=True, disable=not notices.is_terminal) as bars:
         stages: dict[str, TaskID] = {}
@@ -60,7 +60,7 @@ def model_line(model: Model) -> str:
     )
 
 
-def show_columns(columns: "Columns", source: str) -> None:
+def show_columns(columns: Columns, source: str) -> None:
     selection = columns.selection
     numbers, categories = selection.features, selection.encoding.categories
     notices.print(f"Reading {source} with {counted(selection.width, 'feature')}.")

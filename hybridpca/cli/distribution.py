@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _FOLDER_POLL_SECONDS = 0.001
 
 
-def serve(url: str, key: str | None, door: "Door", storage_options: StorageOptions) -> None:
+def serve(url: str, key: str | None, door: Door, storage_options: StorageOptions) -> None:
     from hybridpca.serving.grpc_server import serving
 
     async def until_stopped() -> None:

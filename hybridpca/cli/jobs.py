@@ -93,7 +93,7 @@ def score(settings: ScoreSettings, meter: Meter) -> None:
     results.print(f"Wrote {shown(settings.out)}.")
 
 
-def _run_windows(settings: RunSettings, plan: Plan, store: Store, command: "_Command") -> None:
+def _run_windows(settings: RunSettings, plan: Plan, store: Store, command: _Command) -> None:
     class Unfinished(Exception):
         """Keeps the outputs from appearing."""
 

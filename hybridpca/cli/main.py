@@ -180,6 +180,6 @@ def main() -> None:
     except (HybridPCAError, OSError, MemoryError) as error:
         click.echo(redacted(f"Error: {error}"), err=True)
         sys.exit(1)
-    except (click.Abort, KeyboardInterrupt):
+    except click.Abort, KeyboardInterrupt:
         click.echo("Stopped.", err=True)
         sys.exit(_INTERRUPTED)

@@ -149,7 +149,7 @@ def rebaseline(url: str, key: str | None, config: Path | None) -> None:
     )
 
 
-def _model(url: str, version: int | None, key: str | None, config: Path | None) -> "Model":
+def _model(url: str, version: int | None, key: str | None, config: Path | None) -> Model:
     from hybridpca.store.snapshots import load_model
 
     return load_model(url, version, key=key, storage_options=storage_options(config))

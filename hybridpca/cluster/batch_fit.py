@@ -312,7 +312,7 @@ class BatchFit:
         if self._on_dask:
             from hybridpca.cluster.dask_input import merge_lazily as combine
         new = map(of_tile, self._tiling.tiles)
-        self._tiles = list(new) if self._tiles is None else list(map(combine, self._tiles, new))
+        self._tiles = list(new) if self._tiles is None else list(map(combine, self._tiles, new, strict=True))
 
     def _reduce(self, array: Any, weights: Array | None = None) -> int:
         """Add a Dask array to the moments, and return its number of rows."""

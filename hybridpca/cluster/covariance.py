@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 from uuid import uuid4
 
 import dask
@@ -16,7 +16,7 @@ from hybridpca.core.rows import Array
 from hybridpca.core.tiling import Tiling
 
 # Runs a Dask collection and returns its value.
-Compute: TypeAlias = Callable[[Any], Any]
+type Compute = Callable[[Any], Any]
 
 # If iteration does not converge, a matrix up to this width (512 MiB) is gathered for LAPACK.
 _MOST_GATHERED_WIDTH = 8192

@@ -18,7 +18,7 @@ from hybridpca.errors import ClusterError
 # One may wait for messages while the other scores.
 _THREADS = 2
 
-_homes: "weakref.WeakValueDictionary[str, Home]" = weakref.WeakValueDictionary()
+_homes: weakref.WeakValueDictionary[str, Home] = weakref.WeakValueDictionary()
 
 
 class Home:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count as counter
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybridpca.cluster import memory
 from hybridpca.cluster.workers import Ref, Workers, on_whole
@@ -51,7 +51,7 @@ class Here(NamedTuple):
     sample: Sample
 
 
-SamplePart: TypeAlias = Ref | Here
+type SamplePart = Ref | Here
 
 
 class Site:
@@ -132,7 +132,7 @@ class Site:
         by_tile = zip(homes, *(summary.parts for summary in summaries), strict=True)
         return first._replace(parts=[self.workers.submit(task, *parts, worker=home) for home, *parts in by_tile])
 
-    def gather(self, tallies: Sequence["Tally"], dense: bool = False) -> list[Placed]:
+    def gather(self, tallies: Sequence[Tally], dense: bool = False) -> list[Placed]:
         """Summaries of one kind, ready to merge: rows if together they are few, and otherwise moments."""
         for tally in tallies:
             tally.send_folded(0)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from hybridpca.core.summarise import accumulate
 from hybridpca.core.tiling import Tile
 from hybridpca.store.state import Part, State, fields_of, set_fields
 
-Selection: TypeAlias = slice | Array
+type Selection = slice | Array
 
 
 class Tally:
@@ -85,7 +84,7 @@ class Tally:
             self._saved = stage, parts
         return fields_of(self, *self._SAVED) | {"parts": self._saved[1]}
 
-    def restore(self, state: State) -> "Tally":
+    def restore(self, state: State) -> Tally:
         set_fields(self, state, *self._SAVED)
         site, parts, self._sampling = self._site, state["parts"], Sampling(*self._sampling)
         self._saved = (self.count, self._rows), parts

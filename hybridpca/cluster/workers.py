@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from hybridpca.cluster.memory import Room, machine_room
 from hybridpca.core.solve import whole_covariance
@@ -10,7 +10,7 @@ from hybridpca.core.tiling import Tiling
 from hybridpca.errors import SettingError, require_count
 
 # A value that stays with the workers: a Dask future, or in this process the value itself.
-Ref: TypeAlias = Any
+type Ref = Any
 
 
 class Resident(Protocol):

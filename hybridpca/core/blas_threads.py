@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 from threadpoolctl import ThreadpoolController
-
-Result = TypeVar("Result")
 
 _YIELDING_NICENESS = 5
 
@@ -76,7 +74,7 @@ def shared_among(size: int) -> Iterator[ThreadPoolExecutor]:
         release(holder)
 
 
-def in_threads(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
+def in_threads[Result](jobs: Sequence[Callable[[], Result]]) -> list[Result]:
     """Threads that each run whole jobs beat one threaded BLAS, since the work between products is parallel too."""
     threads = min(len(jobs), current()) if len(jobs) > 1 else 1
     if threads == 1:

@@ -44,7 +44,7 @@ class Calibration:
     def size(self) -> int:
         return min(math.ceil(_ROWS_ABOVE / self.rate), _MOST_ROWS)
 
-    def plus(self, *parts: Scored) -> "Calibration":
+    def plus(self, *parts: Scored) -> Calibration:
         kept: list[Scored] = []
         room = self.size
         for part in reversed((*self.parts, *parts)):
@@ -61,7 +61,7 @@ class Calibration:
         excess = np.random.default_rng(0).permutation(alarmed)[allowed:]
         return held_out(model, np.minimum(np.delete(statistics, excess, axis=0) / _MOST_RISE, limits) * _MOST_RISE)
 
-    def like(self, model: Model) -> "Calibration":
+    def like(self, model: Model) -> Calibration:
         """Only the scores from models that would do about as well as this one on unseen rows."""
         columns, overfit = len(_usual(model)), _overfit(model)
         alike = (p for p in self.parts if p.relative.shape[1] == columns and abs(p.overfit - overfit) <= _ALIKE)

@@ -13,14 +13,14 @@ _TOP_FEATURES = 3
 _SLAB_VALUES = 1 << 19
 
 
-def moved_constants(model: "Model", rows: Any) -> tuple[Array, Array]:
+def moved_constants(model: Model, rows: Any) -> tuple[Array, Array]:
     """The features that were constant, and (rows, those) how many times each has moved as far as it may."""
     places, allowed = model.constants[0].astype(np.intp), model.constants[1]
     values = dense(rows[:, places])
     return places, np.where(np.isfinite(values), values - model.mean[places], 0) / allowed
 
 
-def contributions(model: "Model", rows: Any) -> Array:
+def contributions(model: Model, rows: Any) -> Array:
     """(rows, columns) that add up to 1 in each row."""
     squares = _squares(model, rows)
     totals = squares.sum(axis=1, keepdims=True)
@@ -28,7 +28,7 @@ def contributions(model: "Model", rows: Any) -> Array:
 
 
 @np.errstate(all="ignore")
-def _squares(model: "Model", rows: Any, exact: bool = False) -> Array:
+def _squares(model: Model, rows: Any, exact: bool = False) -> Array:
     """Each statistic is the squared norm of a vector with one entry for each feature: the row with its directions
     rescaled and turned back. These are the squared entries for the statistic that is highest over its limit.
     """
@@ -56,7 +56,7 @@ def no_features(count: int) -> Array:
     return named
 
 
-def top_features(model: "Model", rows: Any, chosen: Array) -> Array:
+def top_features(model: Model, rows: Any, chosen: Array) -> Array:
     """For each of the `chosen` rows, a tuple of the names with the largest shares, largest first."""
     named = no_features(len(chosen))
     if not np.count_nonzero(chosen):

@@ -41,7 +41,7 @@ class Joint(NamedTuple):
     used: Array
 
     @classmethod
-    def of(cls, rows: Array, complete: Array) -> "Joint":
+    def of(cls, rows: Array, complete: Array) -> Joint:
         counts = np.isfinite(rows).sum(axis=0)
         # With fewer values, a feature would seem to follow from the others.
         usable = complete | (counts >= max(min(_VALUES_A_FEATURE * rows.shape[1], len(rows) / 2), 2))

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
 from hybridpca.core.rows import Array
 
-Multiply: TypeAlias = Callable[[Array], Array]
+type Multiply = Callable[[Array], Array]
 
 # An old basis can be exactly invariant and still miss a new, stronger direction: it would pass the residual
 # test at once. Nudging it forces enough steps for the random columns to find that direction.

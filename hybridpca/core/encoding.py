@@ -44,14 +44,14 @@ class Category(NamedTuple):
     buckets: int
 
     @classmethod
-    def of(cls, column: str, labels: Collection[str], complete: bool) -> "Category":
+    def of(cls, column: str, labels: Collection[str], complete: bool) -> Category:
         """`complete` if `labels` are all that the input has."""
         if len(labels) > MOST_LEVELS:
             return cls.hashed(column)
         return cls(column, tuple(sorted(set(labels) - {""})), 1 if complete else _SPARE_BUCKETS)
 
     @classmethod
-    def hashed(cls, column: str) -> "Category":
+    def hashed(cls, column: str) -> Category:
         return cls(column, (), _HASHED_BUCKETS)
 
     @property
@@ -102,7 +102,7 @@ class Encoding:
         return {"categories": [category._asdict() for category in self.categories], "missing": self.missing}
 
     @classmethod
-    def restored(cls, saved: Mapping[str, Any] | None) -> "Encoding":
+    def restored(cls, saved: Mapping[str, Any] | None) -> Encoding:
         if saved is None:
             return cls()
         found = (Category(one["column"], tuple(one["levels"]), one["buckets"]) for one in saved["categories"])
@@ -167,5 +167,5 @@ class Encoding:
             return np.nan
         try:
             return float(value)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise InputError(f"{column!r} is {value!r}, but must be a number, or None if it is missing.") from None

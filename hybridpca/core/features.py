@@ -14,7 +14,7 @@ class Features(NamedTuple):
     encoding: Encoding = Encoding()
 
     @classmethod
-    def of_table(cls, table: Any, complete: bool) -> "Features":
+    def of_table(cls, table: Any, complete: bool) -> Features:
         """A data frame's text and pandas categories are encoded. `complete` if no other rows will be learned."""
         if (columns := column_names(table)) is None or not hasattr(table, "iloc"):
             return cls(columns)

@@ -37,7 +37,7 @@ def alike_in_gaps(missing: Array, side: int = 0) -> Iterator[tuple[Array, Array]
 class Allowance:
     """What the numbers that a row lacks would be expected to add to its distance, so that one limit suits all rows."""
 
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: Model) -> None:
         numbers, weighed = ~model.encoding.flags(len(model.mean), model.lags)[0], model.whitener.any(axis=1)
         # Features that are constant or repeat others add less than 1, and an empty row must not alarm.
         each = min(1, _MOST_OF_LIMIT * model.limits.distance / len(numbers))
@@ -53,7 +53,7 @@ class Filler:
     A model without a whitener stands for its components, and equal variance in all other directions.
     """
 
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: Model) -> None:
         self._mean, self._scale = model.origin_of_distance, model.scale
         self._precision: Array | None = None
         self._basis = np.empty((0, 0))

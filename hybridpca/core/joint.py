@@ -25,7 +25,7 @@ class Gaussian(NamedTuple):
     covariance: Array
 
     @classmethod
-    def of(cls, rows: Array, uncertainty: Array | float = 0) -> "Gaussian":
+    def of(cls, rows: Array, uncertainty: Array | float = 0) -> Gaussian:
         centred = rows - (mean := rows.mean(axis=0))
         return cls(mean, (centred.T @ centred + uncertainty) / (len(rows) - 1))
 
@@ -36,7 +36,7 @@ class Gaussian(NamedTuple):
             np.linalg.solve(covariance[:known, :known] + _RIDGE * np.eye(known), covariance[:known, known:])
         )
 
-    def extended(self, other: "Gaussian") -> "Gaussian":
+    def extended(self, other: Gaussian) -> Gaussian:
         """With the further features of `other`, which depend on these as they do there."""
         slopes = other.slopes(known := len(self.mean))
         residual = other.covariance[known:, known:] - other.covariance[known:, :known] @ slopes

@@ -1,16 +1,14 @@
 """Compiled loops, for passes that must run at the speed of memory. Importing this loads Numba."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 
 from hybridpca.core.rows import Array
 
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
-
-def _compiled(kernel: Kernel) -> Kernel:
+def _compiled[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     return cast(Kernel, numba.njit(nogil=True, cache=True, fastmath={"contract"})(kernel))
 
 

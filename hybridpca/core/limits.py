@@ -19,14 +19,14 @@ class Residual(NamedTuple):
     typical: float
 
     @classmethod
-    def beyond(cls, variances: Array, width: int, total: float, squared_shares: float) -> "Residual":
+    def beyond(cls, variances: Array, width: int, total: float, squared_shares: float) -> Residual:
         """`squared_shares` sums the squares of all the eigenvalues, each as a share of `total`."""
         shares = variances[variances > 0] / (total or 1)
         left = 1 - shares.sum()
         if not 0 < len(shares) < width or left <= 0:
             return cls(0.0, 0.0)
         # The subtraction cancels when one component dominates, so hold it within what is possible.
-        typical = (squared_shares - shares @ shares) / left
+        typical = float(squared_shares - shares @ shares) / left
         return cls(left * total, max(min(typical, shares[-1], left), left / (width - len(shares))) * total)
 
 

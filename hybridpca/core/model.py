@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from hybridpca.core.summary import notebook_html
 from hybridpca.errors import InputError, SettingError
 
 # A time for windows by time, a row number for windows by count.
-Bound: TypeAlias = np.datetime64 | int | None
+type Bound = np.datetime64 | int | None
 
 NO_LIMIT = sys.float_info.max
 # In place of a matrix that a model does not have.

@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hybridpca.errors import InputError
 
-Array: TypeAlias = NDArray[Any]
-Names: TypeAlias = tuple[str, ...]
+type Array = NDArray[Any]
+type Names = tuple[str, ...]
 
 BLOCK_BYTES = 64 << 20
 _BLOCK_ROWS = (1024, 1 << 16)

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from itertools import accumulate
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Run(NamedTuple):
     rows: Array
 
 
-Sample: TypeAlias = tuple[Run, ...]
+type Sample = tuple[Run, ...]
 
 
 class Sampling(NamedTuple):

@@ -50,7 +50,7 @@ class Reduced(NamedTuple):
 class Projector:
     """A model's arrays, made ready for rows of one type."""
 
-    def __init__(self, model: "Model", dtype: np.dtype[Any]):
+    def __init__(self, model: Model, dtype: np.dtype[Any]):
         mean, scale, components, variances = model.mean, model.scale, model.components, model.explained_variance
         self._model = weakref.proxy(model)
         self._dtype, self._cancelling = dtype, _CANCELLING_SHARE[dtype]
@@ -138,7 +138,7 @@ class Projector:
         norms = (values * values).sum(axis=1) - 2 * (values @ left) + left @ left if statistics else None
         return Reduced(*self._finish(rows, 0, product, norms), _NONE)
 
-    def by_feature(self, rows: Any, limits: "Limits") -> tuple[Array, Array]:
+    def by_feature(self, rows: Any, limits: Limits) -> tuple[Array, Array]:
         """The vectors whose squared norms are the rows' deciding statistics, and without a distance, their scores."""
         centred = self._centred(rows, None)
         if self._whitener is not None:

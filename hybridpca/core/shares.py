@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from hybridpca.core.rows import slabs
-
-Result = TypeVar("Result")
 
 _THREADED_VALUES = 1 << 22
 
 
-def in_shares(count: int, values_each: int, job: Callable[[slice], Result]) -> list[Result]:
+def in_shares[Result](count: int, values_each: int, job: Callable[[slice], Result]) -> list[Result]:
     """`job` of each of some slices that cover `count` rows. They run at once if there is enough to do."""
     if count * values_each < _THREADED_VALUES:
         return [job(slice(0, count))]

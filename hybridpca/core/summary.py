@@ -15,13 +15,13 @@ COMPONENT_COLUMNS = ("Component", "Variance", "Share", "Running share", "Largest
 _NOTEBOOK_COMPONENTS = 10
 
 
-def largest_loadings(model: "Model", component: int, count: int) -> list[tuple[str, float]]:
+def largest_loadings(model: Model, component: int, count: int) -> list[tuple[str, float]]:
     names, loadings = model.feature_names or numbered_names(model.n_features), model.components[component]
     places = (divmod(at, len(names)) for at in np.argsort(-abs(loadings), kind="stable")[:count].tolist())
     return [(names[at] + f"[-{lag}]" * bool(lag), float(loadings[lag * len(names) + at])) for lag, at in places]
 
 
-def component_rows(model: "Model", count: int) -> list[tuple[str, ...]]:
+def component_rows(model: Model, count: int) -> list[tuple[str, ...]]:
     ratios = model.explained_variance_ratio
     return [
         (
@@ -35,12 +35,12 @@ def component_rows(model: "Model", count: int) -> list[tuple[str, ...]]:
     ]
 
 
-def _span(model: "Model") -> str:
+def _span(model: Model) -> str:
     start, end = moment(model.window_start), moment(model.window_end)
     return f"{start} to {end.removeprefix(start.partition(' ')[0]).strip()}"
 
 
-def facts(model: "Model") -> dict[str, str]:
+def facts(model: Model) -> dict[str, str]:
     window = None if model.window_end is None else _span(model)
     found = {
         "Key": model.key,
@@ -67,7 +67,7 @@ def moment(stamp: object) -> str:
     return f"row {stamp:,}"
 
 
-def notebook_html(model: "Model") -> str:
+def notebook_html(model: Model) -> str:
     def row(cells: tuple[str, ...], tag: str) -> str:
         return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
 

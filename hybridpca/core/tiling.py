@@ -32,7 +32,7 @@ class Tile(NamedTuple):
         down = dense(rows[..., self.down])
         return down if self.symmetric else np.concatenate([down, dense(rows[..., self.across])], axis=-1)
 
-    def rebased(self) -> "Tile":
+    def rebased(self) -> Tile:
         """The same tile, of rows that have only its columns."""
         height, width = self.shape
         return Tile(slice(0, height), slice(0, width) if self.symmetric else slice(height, height + width), self.device)

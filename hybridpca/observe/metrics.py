@@ -38,7 +38,7 @@ class Metrics(Series):
             raise SettingError(f"Metrics cannot be served at {host}:{port} ({error}). Choose another port.") from None
         self.port: int = self._server.server_port
 
-    def __enter__(self) -> "Metrics":
+    def __enter__(self) -> Metrics:
         return self
 
     def __exit__(self, *_: object) -> None:

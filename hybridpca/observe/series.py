@@ -6,7 +6,6 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate, product
-from typing import TypeAlias
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -16,7 +15,7 @@ from hybridpca.core.meter import Meter
 from hybridpca.observe.catalogue import AGES, COUNTERS, GAUGES, HISTOGRAMS, KINDS_OF_STATE, PREFIX
 
 # A name and its labels' values.
-_Key: TypeAlias = tuple[str, tuple[str, ...]]
+type _Key = tuple[str, tuple[str, ...]]
 
 _BOUNDS = (*(float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 2.5, 5)), 3600, 86_400, float("inf"))
 

@@ -68,7 +68,7 @@ async def serving(live: LiveModel, door: Door) -> AsyncIterator[str]:
         ("grpc.http2.min_ping_interval_without_data_ms", PING_MILLISECONDS // 2),
     ]
     server, checks = grpc.aio.server(options=options), health.aio.HealthServicer()
-    with ThreadPoolExecutor(os.cpu_count(), "hybridpca-serve") as threads:
+    with ThreadPoolExecutor(os.process_cpu_count(), "hybridpca-serve") as threads:
         models = _Models(live, door.token, threads)
         server.add_generic_rpc_handlers([models.handler()])
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)

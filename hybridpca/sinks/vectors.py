@@ -19,11 +19,11 @@ class Vectors(NamedTuple):
     versions: Array
 
     @classmethod
-    def of(cls, entities: Any, times: Array, components: Array, versions: Array) -> "Vectors":
+    def of(cls, entities: Any, times: Array, components: Array, versions: Array) -> Vectors:
         return cls(as_ids(entities).cast(pa.binary()), to_ticks(times), components, versions)
 
     @classmethod
-    def of_output(cls, table: pa.Table, entity: str) -> "Vectors":
+    def of_output(cls, table: pa.Table, entity: str) -> Vectors:
         """From output rows, whose first column is their time."""
         names = table.column_names
         used = [name for name in names[names.index("pc1") : names.index("spe")] if table[name].null_count < len(table)]
@@ -31,7 +31,7 @@ class Vectors(NamedTuple):
         columns = table.column(0).to_numpy(), components, table["model_version"].to_numpy()
         return cls.of(table[entity].combine_chunks(), *columns)
 
-    def newest(self) -> "Vectors":
+    def newest(self) -> Vectors:
         """Each entity's newest row that a model has scored, and of equally new ones the last."""
         codes = self.entities.dictionary_encode().indices.fill_null(-1).to_numpy()
         named = pc.binary_length(self.entities).fill_null(0).to_numpy() > 0

@@ -44,7 +44,7 @@ class Choices(NamedTuple):
         given = [self.time_column, self.id_column, self.model_per, *self.ignore, *self.include, *self.categories]
         return [name for text in given if text for name in (text, *text.split(","))]
 
-    def checked(self) -> "Choices":
+    def checked(self) -> Choices:
         check_time_format(self.time_format)
         check_zone(self.time_zone)
         if self.decimal is not None:

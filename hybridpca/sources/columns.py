@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from typing import TypeAlias
 
 from hybridpca.core.encoding import MOST_LEVELS, Category, Encoding, label_of
 from hybridpca.core.features import Features
@@ -19,7 +18,7 @@ from hybridpca.sources.splits import Selection
 from hybridpca.store.state import State
 
 # For some columns, the labels that the input has in each, and whether those are all.
-Levels: TypeAlias = Callable[[Names], tuple[dict[str, Collection[str]], bool]]
+type Levels = Callable[[Names], tuple[dict[str, Collection[str]], bool]]
 
 _NUMBERS = (Kind.NUMBERS, Kind.NUMBERED_IDS)
 # What --include makes of a column.
@@ -47,12 +46,12 @@ class Columns:
         return vars(self) | {"selection": selection, "encoding": self.encoding.saved()}
 
     @classmethod
-    def restored(cls, state: State) -> "Columns":
+    def restored(cls, state: State) -> Columns:
         selection = state["selection"] | {"encoding": Encoding.restored(state["selection"].get("encoding"))}
         parts: State = {"selection": Selection(**selection), "encoding": Encoding.restored(state.get("encoding"))}
         return cls(**state | parts)
 
-    def with_time_format(self, format: str | None) -> "Columns":
+    def with_time_format(self, format: str | None) -> Columns:
         return replace(self, selection=replace(self.selection, time_format=format))
 
 

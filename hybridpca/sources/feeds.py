@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,7 +16,7 @@ from hybridpca.store.folder import Folder
 from hybridpca.store.state import State
 
 # For each partition, the place from which nothing has been taken yet.
-Positions: TypeAlias = Mapping[int, int]
+type Positions = Mapping[int, int]
 
 _LABEL_BYTES = 64
 
@@ -43,7 +43,7 @@ class Chunk(NamedTuple):
         refused = self.refused.nbytes if self.refused else 0
         return int(len(self.rows) * (self.rows.shape[1] * self.rows.dtype.itemsize + _LABEL_BYTES) + refused)
 
-    def split(self, count: int) -> tuple["Chunk", "Chunk"]:
+    def split(self, count: int) -> tuple[Chunk, Chunk]:
         """Its first `count` rows, and the others, of which there must be some."""
         end, refused = int(self.ids.places[count]), self.refused
         head, rest = (

@@ -105,7 +105,7 @@ class FolderLog:
         columns = columns_of(tables, replace(header, whole=False), self.choices, more_to_come=True)
         return {"first": first, "columns": columns.saved()}
 
-    def open(self, reading: Reading) -> "FolderFeed":
+    def open(self, reading: Reading) -> FolderFeed:
         return FolderFeed(self, reading)
 
 

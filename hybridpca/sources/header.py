@@ -44,7 +44,7 @@ class Header:
         require_unique(self.names)
 
     @classmethod
-    def of_table(cls, label: str, schema: pa.Schema, first_rows: Any) -> "Header":
+    def of_table(cls, label: str, schema: pa.Schema, first_rows: Any) -> Header:
         index = tuple(name for name in (schema.pandas_metadata or {}).get("index_columns", []) if isinstance(name, str))
         require_unique(schema.names)
         values = {name: first_rows[name].to_pylist() for name in sampled_columns(schema)} if first_rows else {}
@@ -55,7 +55,7 @@ class Header:
         return replace(header, encoded=Encoding.restored(own["encoding"])) if own else header
 
     @classmethod
-    def of_records(cls, label: str, records: Sequence[Any], whole: bool = False) -> "Header":
+    def of_records(cls, label: str, records: Sequence[Any], whole: bool = False) -> Header:
         """From JSON objects or arrays."""
         rows = list(map(fields_of, records))
         names = tuple(dict.fromkeys(name for row in rows for name in row))
@@ -63,7 +63,7 @@ class Header:
         values = {name: [row.get(name) for row in rows] for name in names}
         return cls(label, names, isinstance(records[0], dict), values=values, whole=whole)
 
-    def with_values_of(self, later: "Header") -> "Header":
+    def with_values_of(self, later: Header) -> Header:
         """A few rows do not show what repeats."""
         few = {name for name, values in self.values.items() if len(values) < _ENOUGH_VALUES}
         more = {name: [*self.values[name], *later.values[name]] for name in few & set(later.values)}

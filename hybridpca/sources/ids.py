@@ -22,7 +22,7 @@ class Ids:
     columns: dict[str, Any]
 
     @classmethod
-    def of(cls, ids: Any) -> "Ids":
+    def of(cls, ids: Any) -> Ids:
         if isinstance(ids, Ids):
             return ids
         if ids is None or PLACE not in (ids.dtype.names or ()):
@@ -39,7 +39,7 @@ class Ids:
     def values(self, name: str) -> Array:
         return np.broadcast_to(np.asarray(self.columns[name], object), len(self.places))
 
-    def __getitem__(self, chosen: slice | Array) -> "Ids":
+    def __getitem__(self, chosen: slice | Array) -> Ids:
         return Ids({name: v[chosen] if isinstance(v, np.ndarray) else v for name, v in self.columns.items()})
 
     def __array__(self, dtype: object = None, copy: object = None) -> Array:

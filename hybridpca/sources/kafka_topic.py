@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from hybridpca.errors import BrokerError, BrokerOutageError, SettingError, require_extra
 from hybridpca.redaction import shown
 
-KafkaOptions: TypeAlias = Mapping[str, Any] | None
+type KafkaOptions = Mapping[str, Any] | None
 
 ANSWER_SECONDS = 10
 _MOST_NOTICES = 1000
@@ -48,7 +48,7 @@ class Topic:
     options: Mapping[str, Any] = field(repr=False)
 
     @classmethod
-    def at(cls, url: str, options: KafkaOptions) -> "Topic":
+    def at(cls, url: str, options: KafkaOptions) -> Topic:
         require_extra("Kafka", "confluent_kafka", "kafka")
         if (found := re.fullmatch(r"kafka://([^/@?\s]+)/([\w.-]{1,249})/?", url, re.ASCII)) is None:
             raise SettingError(

@@ -153,7 +153,7 @@ def _read_json(layout: MessageLayout, values: Sequence[bytes]) -> _Read:
         # With one key, itemgetter gives no tuple.
         picked = map(itemgetter(*features), found) if len(features) > 1 else ([r[f] for f in features] for r in found)
         numbers = np.frombuffer(b"".join(starmap(struct.Struct(f"{len(features)}d").pack, picked)))
-    except (struct.error, KeyError):
+    except struct.error, KeyError:
         numbers = np.array([_numbers_with_gaps(fields_of(record), selection) for record in found])
 
     def column(name: str) -> pa.ChunkedArray:

@@ -33,7 +33,7 @@ class Loaded(NamedTuple):
     flaws: Flaws = Flaws()
     arrived: float = 0  # when its reading began, by the monotonic clock
 
-    def cut(self, workers: Workers, start: int, stop: int | None) -> "Loaded":
+    def cut(self, workers: Workers, start: int, stop: int | None) -> Loaded:
         """Some of its rows."""
         if (count := len(range(self.n_rows)[start:stop])) == self.n_rows:
             return self

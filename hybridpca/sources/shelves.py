@@ -121,7 +121,7 @@ class _Handle:
                 self._sent = self._sent[0] + 1, self.wanted
                 self.resident.call("use", *self._sent)
 
-    def _held(self, shelved: _Shelved) -> "HeldRows":
+    def _held(self, shelved: _Shelved) -> HeldRows:
         (rows, width), (number, model) = shelved.shape, self._sent
         scorer = model if number == shelved.model_number else None
         return HeldRows(
@@ -172,7 +172,7 @@ class HeldRows:
         self._handle.resident.call("drop", self._span)
 
     @staticmethod
-    def joined(parts: Sequence["HeldRows"]) -> Ref:
+    def joined(parts: Sequence[HeldRows]) -> Ref:
         """At most a block of rows of one worker, as one array there."""
         return parts[0]._handle.resident.submit("take", [part._span for part in parts])
 

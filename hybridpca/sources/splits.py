@@ -77,10 +77,10 @@ class Selection:
         return len(self.features) + self.encoding.width
 
     @property
-    def only_times(self) -> "Selection":
+    def only_times(self) -> Selection:
         return replace(self, features=(), id=None, key=None, encoding=Encoding())
 
-    def renamed(self, new: Callable[[str], str]) -> "Selection":
+    def renamed(self, new: Callable[[str], str]) -> Selection:
         time, id_, clock, key = (name and new(name) for name in (self.time, self.id, self.clock, self.key))
         categories = tuple(category._replace(column=new(category.column)) for category in self.encoding.categories)
         encoding = replace(self.encoding, categories=categories)
@@ -95,7 +95,7 @@ class Flaws(NamedTuple):
     strays: int = 0  # words among numbers, which count as missing
     notes: tuple[str, ...] = ()
 
-    def plus(self, other: "Flaws") -> "Flaws":
+    def plus(self, other: Flaws) -> Flaws:
         missing, empty_rows, strays = (mine + theirs for mine, theirs in zip(self[:3], other[:3], strict=True))
         return Flaws(missing, empty_rows, strays, (*self.notes, *other.notes)[:_MOST_NOTES])
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from hybridpca.core.rows import Names, numbered_names
 from hybridpca.errors import InputError
@@ -16,7 +16,7 @@ from hybridpca.sources.kinds import mostly_numbers
 from hybridpca.sources.names import folded
 
 # The trimmed cells of a line, of which some are filled.
-Cells: TypeAlias = Sequence[str]
+type Cells = Sequence[str]
 
 _TYPED_ROWS, _FEWEST_TO_SUM = 30, 10
 _SUMMARY = re.compile(
@@ -36,7 +36,7 @@ class Shape:
     total: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, lines: Sequence[Cells]) -> "Shape":
+    def of(cls, lines: Sequence[Cells]) -> Shape:
         with_numbers = [cells for cells in lines if any(map(is_number, cells))]
         weights = Counter[int]()
         for cells in reversed(with_numbers or lines):
@@ -53,7 +53,7 @@ class Shape:
                 times.add(at)
         return cls(width, frozenset(numbers), frozenset(times))
 
-    def with_total(self, rows: Sequence[Cells], decimal: str) -> "Shape":
+    def with_total(self, rows: Sequence[Cells], decimal: str) -> Shape:
         """For all the rows of a table, of which the last may be a spreadsheet's sums without a label."""
         rows = [cells for cells in rows if len(cells) == self.width]
         if len(rows) < _FEWEST_TO_SUM:

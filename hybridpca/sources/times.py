@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,7 @@ from hybridpca.sources.dates import ORDERS, Written
 from hybridpca.windows.window import TICKS_PER_SECOND
 
 # Names a row by its place in the input.
-Locate: TypeAlias = Callable[[int], str]
+type Locate = Callable[[int], str]
 
 # Days since 1900 that fall between the years 1954 and 2119.
 SERIAL_DAYS = (20_000, 80_000)

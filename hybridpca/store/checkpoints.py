@@ -5,14 +5,12 @@ import logging
 import uuid
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from hybridpca.errors import CheckpointError, DamagedError
 from hybridpca.store.folder import Folder, reaching
 from hybridpca.store.ledger import Ledger
 from hybridpca.store.state import Part, State, no_part, pack, unpack
-
-Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +62,7 @@ class Checkpoints:
             self._start, self._kept = start, {}
             self._clean()
 
-    def resume(self, restore: Callable[[Record], Result]) -> Result:
+    def resume[Result](self, restore: Callable[[Record], Result]) -> Result:
         """`restore` of the newest record. If that finds a part damaged, it is called again with the one before."""
         while True:
             with self._reaching():

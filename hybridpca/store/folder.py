@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -20,8 +20,8 @@ from hybridpca.errors import HybridPCAError, InputError, SettingError
 from hybridpca.redaction import redacted, shown
 from hybridpca.store.outages import is_outage, patiently
 
-Location: TypeAlias = str | os.PathLike[str]
-StorageOptions: TypeAlias = Mapping[str, Any] | None
+type Location = str | os.PathLike[str]
+type StorageOptions = Mapping[str, Any] | None
 
 _COPIED_BYTES = 8 << 20
 
@@ -85,12 +85,12 @@ class Folder:
         # With an event here, outages are waited out until it is set.
         self.give_up: threading.Event | None = None
 
-    def within(self, subfolder: str) -> "Folder":
+    def within(self, subfolder: str) -> Folder:
         inner = copy(self)
         inner._root, inner.label, inner.place = (f"{a}/{subfolder}" for a in (self._root, self.label, self.place))
         return inner
 
-    def for_checkpoints(self) -> "Folder":
+    def for_checkpoints(self) -> Folder:
         """The same one, but that its failures count as those of checkpoints."""
         other = copy(self)
         other._kind = "checkpoint"
@@ -185,7 +185,7 @@ class Folder:
         def action() -> Any:
             try:
                 return request(*args, **options)
-            except (FileNotFoundError, FileExistsError):
+            except FileNotFoundError, FileExistsError:
                 raise
             except Exception:
                 self.meter.add("state_failures", 1, self._kind)

@@ -19,7 +19,7 @@ _LOOK_SECONDS = 1
 
 
 @contextmanager
-def mirrored(store: "Store") -> Iterator["Store"]:
+def mirrored(store: Store) -> Iterator[Store]:
     """Around a job. If the job succeeds but Redis lacks a model at its end, that is raised."""
     if store.mirror is None:
         yield store
@@ -33,7 +33,7 @@ def mirrored(store: "Store") -> Iterator["Store"]:
 
 
 class Mirror:
-    def __init__(self, root: "Store", url: str) -> None:
+    def __init__(self, root: Store, url: str) -> None:
         self._root = root
         self._models = RedisModels(url)
         self._behind: set[str | None] = set()

@@ -3,11 +3,9 @@
 import logging
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from hybridpca.errors import HybridPCAError
-
-Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +28,7 @@ def is_outage(error: BaseException | None) -> bool:
     return isinstance(error, broken + unreached) or is_outage(error.__cause__)
 
 
-def patiently(action: Callable[[], Result], give_up: threading.Event) -> Result:
+def patiently[Result](action: Callable[[], Result], give_up: threading.Event) -> Result:
     """`action`, tried again with back-off for as long as an outage lasts, or until `give_up` is set."""
     # Not at the top, since programs that only load snapshots never wait.
     import tenacity

@@ -50,7 +50,7 @@ class RedisPlace:
             pool.connection_kwargs["decode_responses"] = False
             # Not yet connected, but it checks the options.
             pool.connection_class(**pool.connection_kwargs)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise SettingError(
                 "A Redis address has a port or an option that redis-py does not take. Correct it."
             ) from None

@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 from copy import copy
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from hybridpca.store.keys import KEYS, key_folder, key_named, key_text
 from hybridpca.store.mirror import Mirror
 from hybridpca.store.pins import last_ring, read_pins
 
-Moment: TypeAlias = str | datetime | np.datetime64
+type Moment = str | datetime | np.datetime64
 
 _LATEST = "latest.json"
 _BEGUN = "key.json"
@@ -84,7 +84,7 @@ class Store:
         self._written: Snapshot | None = None
         self.mirror = None if redis is None else Mirror(self, redis)
 
-    def of_key(self, key: object) -> "Store":
+    def of_key(self, key: object) -> Store:
         """The store of one key, within this one. None stands for this one itself."""
         if key is None:
             return self
@@ -186,7 +186,7 @@ class Store:
         with reaching(self.url, SnapshotError):
             return self.folder.read(_LATEST)
 
-    def pointed_to_by(self, place: str) -> "Store | None":
+    def pointed_to_by(self, place: str) -> Store | None:
         """This store or that of one of its keys, if `place` is its pointer or one of its models."""
         own = rf"{re.escape(self.folder.place)}/(?:{KEYS}/([^/]+)/)?(?:{re.escape(_LATEST)}|models/\d+\.npz)"
         if (found := re.fullmatch(own, place)) is None:
@@ -279,7 +279,7 @@ class Store:
         try:
             pointer = json.loads(self.folder.read(_LATEST) or b"")
             version = int(pointer["newest" if "newest" in pointer else "version"])
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             version = 0
         if not version or not self.folder.exists(_name(version)):
             version = max(self.versions(), default=0)
@@ -341,6 +341,6 @@ def utc(at: Moment, name: str = "at", others: str = "") -> np.datetime64:
             moment = moment.astimezone(UTC).replace(tzinfo=None)
         if isinstance(moment, datetime | np.datetime64):
             return np.datetime64(np.datetime64(moment).astype("datetime64[us]"))
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         pass
     raise SettingError(f"{name} is {at!r}, but must be {others}a time such as '2026-05-01T10:00Z'.")

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import fields, is_dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +25,7 @@ from hybridpca.errors import CheckpointError, DamagedError
 from hybridpca.store import format as snapshots
 
 # Dictionaries by name, lists, JSON values, arrays, models, parts, and the records below. Futures are waited for.
-State: TypeAlias = dict[str, Any]
+type State = dict[str, Any]
 
 FORMAT_VERSION = 2
 CODECS = ("zstd", "lz4", "snappy", "none")

@@ -46,7 +46,7 @@ class ScoredBatch(VersionedScores):
     def __len__(self) -> int:
         return len(self.spe)
 
-    def rows_from(self, start: int) -> "ScoredBatch":
+    def rows_from(self, start: int) -> ScoredBatch:
         columns: dict[str, Any] = {name: v[start:] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
         return replace(self, **columns)
 

@@ -73,7 +73,7 @@ class Reply(NamedTuple):
 class _Entity(ResumableJob):
     """One key's job. It runs in the caller's thread, so all that some rows bring about is there at once."""
 
-    def __init__(self, key: str, plan: Plan, workers: LocalWorkers, owner: "Entities") -> None:
+    def __init__(self, key: str, plan: Plan, workers: LocalWorkers, owner: Entities) -> None:
         self.key, self.init, self.asked, self._owner = key, plan.init, threading.Event(), owner
         router = make_router("rescale", 1, workers.hosts)
         super().__init__(plan, 1, Crew(workers), router, Versions(plan.init), self, self.asked)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -35,7 +35,7 @@ from hybridpca.stream.resumable import ResumableJob
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.watermark import BEFORE_ALL
 
-Job: TypeAlias = ResumableJob | KeyedJob | UnwindowedJob
+type Job = ResumableJob | KeyedJob | UnwindowedJob
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 from scipy.ndimage import rank_filter
@@ -13,8 +13,6 @@ from hybridpca.core.rows import Array, Names
 from hybridpca.core.scoring import Scores
 from hybridpca.errors import SettingError, require_count
 from hybridpca.store.state import State, fields_of, set_fields
-
-SomeScores = TypeVar("SomeScores", bound=Scores)
 
 MOST_SMOOTHED_ROWS = 10_000
 
@@ -41,7 +39,7 @@ class NewNormal:
     key: str | None = None
 
 
-Event: TypeAlias = Incident | NewNormal
+type Event = Incident | NewNormal
 
 
 def require_smoothing(rows: int) -> None:
@@ -50,7 +48,7 @@ def require_smoothing(rows: int) -> None:
         raise SettingError(f"smooth is {rows:,} rows, but the limit is {MOST_SMOOTHED_ROWS:,}. Choose fewer.")
 
 
-def silenced(scores: SomeScores, quiet: Array) -> SomeScores:
+def silenced[SomeScores: Scores](scores: SomeScores, quiet: Array) -> SomeScores:
     """With no alarm for the `quiet` rows."""
     if not (scores.alarm & quiet).any():
         return scores
@@ -66,7 +64,7 @@ class Alarms:
         self._scores, self._named = np.zeros(smooth - 1), no_features(1)
         self._open: Incident | None = None
 
-    def follow(self, scores: SomeScores, stamps: Array) -> SomeScores:
+    def follow[SomeScores: Scores](self, scores: SomeScores, stamps: Array) -> SomeScores:
         """The next rows' scores, smoothed. Each incident is reported when it has ended."""
         if self._smooth > 1:
             scores = self._smoothed(scores)
@@ -105,7 +103,7 @@ class Alarms:
             new = replace(new if new.peak > old.peak else old, start=old.start, end=end, rows=old.rows + new.rows)
         self._open = new
 
-    def _smoothed(self, scores: SomeScores) -> SomeScores:
+    def _smoothed[SomeScores: Scores](self, scores: SomeScores) -> SomeScores:
         """The median of each row's score and those before it. So a row alarms if most of them would alone."""
         count, size = len(scores.score), self._smooth
         # A row that may not alarm has no vote for one either.

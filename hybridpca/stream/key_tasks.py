@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import starmap
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +32,7 @@ from hybridpca.stream.scorer import unscored
 from hybridpca.stream.versions import Versions
 
 # The job of one key, from its versions, its starting model and its output.
-KeyWork: TypeAlias = Callable[[FileRun, Versions, Model | None, Sink | None], object]
+type KeyWork = Callable[[FileRun, Versions, Model | None, Sink | None], object]
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ class KeyTask(NamedTuple):
         crew: Crew,
         versions: Versions,
         start: Start,
-        write: "Write",
+        write: Write,
         watch: Callable[[], None] = lambda: None,
-    ) -> "KeyResult":
+    ) -> KeyResult:
         done = KeyResult(Outcome(), [], [], [], start.init is not None)
         job, sink = (
             FileRun(pile, crew, lambda stage, file_bytes: watch(), done.outcome, done.events.append),
@@ -94,7 +94,7 @@ class KeyResult(NamedTuple):
     had_init: bool
 
 
-Write: TypeAlias = Callable[[pa.Table], None]
+type Write = Callable[[pa.Table], None]
 
 
 class _Sink(NamedTuple):

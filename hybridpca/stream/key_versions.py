@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,11 @@ from hybridpca.store.snapshots import Store
 from hybridpca.stream.rebaseline import RebaselineRequests
 from hybridpca.stream.versions import Versions
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 # They mostly wait for the store.
 _THREADS = 16
 
 
-def side_by_side(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def side_by_side[Item, Result](function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     with ThreadPoolExecutor(_THREADS, "hybridpca-keys") as threads:
         return list(threads.map(function, items))
 

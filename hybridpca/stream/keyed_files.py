@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +30,7 @@ from hybridpca.stream.plan import Plan
 from hybridpca.stream.recovery import Keeper
 from hybridpca.stream.versions import Versions
 
-_Opened: TypeAlias = list[tuple[KeyVersions | None, Start]]
+type _Opened = list[tuple[KeyVersions | None, Start]]
 
 _TASK_BYTES, _TASK_KEYS = SPLIT_BYTES // 2, 64
 
@@ -40,7 +39,7 @@ class KeyedFiles(FileJob):
     _keeper: Keeper | None = None
 
     @classmethod
-    def like(cls, job: FileJob) -> "KeyedFiles":
+    def like(cls, job: FileJob) -> KeyedFiles:
         return cls(job._source, job.crew, job._progress, job._outcome, job._report)
 
     def fit_each(self, spec: PCASpec, versions: Versions) -> None:

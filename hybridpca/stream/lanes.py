@@ -4,19 +4,17 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from hybridpca.cluster.metered import MeteredWorkers
 from hybridpca.cluster.workers import Ref, Workers
 from hybridpca.core.meter import NO_METER, Meter
 from hybridpca.errors import HybridPCAError
 
-Result = TypeVar("Result")
-
 _LANE_THREAD = "hybridpca-lane-"
 
 
-def done(value: Result) -> Future[Result]:
+def done[Result](value: Result) -> Future[Result]:
     future: Future[Result] = Future()
     future.set_result(value)
     return future
@@ -36,7 +34,7 @@ class Crew:
         self._lanes: list[Lane] = []
         self._closing = threading.Lock()
 
-    def lane(self, name: str, depth: int, always_behind: bool = False) -> "Lane":
+    def lane(self, name: str, depth: int, always_behind: bool = False) -> Lane:
         """With workers in this process, a lane runs its jobs at once, unless it is `always_behind`."""
         self._lanes.append(Lane(self, name, depth, self.workers.inline and not always_behind))
         return self._lanes[-1]
@@ -50,7 +48,7 @@ class Crew:
         if self.failure is not None:
             raise self.failure
 
-    def run(self, job: Callable[..., Result], *args: object) -> Result:
+    def run[Result](self, job: Callable[..., Result], *args: object) -> Result:
         """Unless the crew has failed, which it does if `job` does."""
         self.raise_failure()
         try:
@@ -88,7 +86,7 @@ class Lane:
     def idle(self) -> bool:
         return all(job.done() for job in tuple(self._pending))
 
-    def submit(self, job: Callable[..., Result], *args: object) -> Future[Result]:
+    def submit[Result](self, job: Callable[..., Result], *args: object) -> Future[Result]:
         """Blocks while the lane is full."""
         if self._thread is None:
             return done(self._crew.run(job, *args))

@@ -16,7 +16,7 @@ class NodeOutputs:
 
     def __init__(self, node: Any, report: Callable[[Exception], None]) -> None:
         self.queues = loops.Queues(report)
-        streams = {name: node if name == "models" else getattr(node, name) for name in get_args(Channel)}
+        streams = {name: node if name == "models" else getattr(node, name) for name in get_args(Channel.__value__)}
         self._streams = weakref.WeakValueDictionary(streams)
         self._lock = threading.RLock()
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, Protocol
 
 from hybridpca.stream.incidents import Event
 
-Channel: TypeAlias = Literal["models", "scores", "late", "rejected", "events"]
+type Channel = Literal["models", "scores", "late", "rejected", "events"]
 
 
 class Outputs(Protocol):

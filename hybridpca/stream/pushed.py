@@ -6,7 +6,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from hybridpca.cluster.routing import make_router
 from hybridpca.cluster.workers import ClusterSpec
@@ -23,7 +23,7 @@ from hybridpca.stream.resumable import ResumableJob
 from hybridpca.stream.retaining import RetainingJob
 from hybridpca.stream.versions import Versions
 
-_Job: TypeAlias = ResumableJob | KeyedJob | RetainingJob | HashingJob
+type _Job = ResumableJob | KeyedJob | RetainingJob | HashingJob
 
 _TICK_SECONDS = 0.02
 # In this process no rows wait to be scored, and a tick only looks for idle partitions.

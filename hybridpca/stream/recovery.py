@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from hybridpca.core.model import Model
 from hybridpca.errors import CheckpointError, ClusterError, FencedError, HybridPCAError, require_choice
@@ -21,8 +21,6 @@ from hybridpca.stream.lanes import Crew
 from hybridpca.stream.plan import HashingPlan, Plan
 from hybridpca.stream.versions import Versions
 from hybridpca.windows.window import Span, seconds_of
-
-Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +52,7 @@ class Attempts:
         self.under_way = False
         self.losses = 0
 
-    def run(self, attempt: Callable[[], Result]) -> Result:
+    def run[Result](self, attempt: Callable[[], Result]) -> Result:
         def judged() -> Result:
             try:
                 return attempt()
@@ -109,7 +107,7 @@ class Recovery(Attempts):
         """The input has ended. The same job, run again, finds its models and adds none."""
         self.amend(last_version=self.store.latest())
 
-    def resume(self, restore: Callable[[Versions, State | None], Result]) -> Result:
+    def resume[Result](self, restore: Callable[[Versions, State | None], Result]) -> Result:
         """`restore` builds the job from a checkpoint's state, or from None to start it over."""
 
         def restored(record: Record) -> Result:

@@ -20,7 +20,7 @@ from hybridpca.stream.lanes import Crew, done
 class VersionedScores(Scores):
     model_version: Array  # (rows,)
 
-    def of(self, rows: slice | Array) -> "VersionedScores":
+    def of(self, rows: slice | Array) -> VersionedScores:
         return VersionedScores(*(getattr(self, field.name)[rows] for field in fields(VersionedScores)))
 
 
@@ -79,7 +79,9 @@ class Scorer:
             new = iter(() if task is None else self._workers.fetch(task))
             return assemble([stretch.scores or next(new) for stretch in stretches], [s.rows for s in stretches])
 
-        return self._delivery.submit(lambda: deliver(list(map(finished, (part.stretches for part in work), tasks))))
+        return self._delivery.submit(
+            lambda: deliver(list(map(finished, (part.stretches for part in work), tasks, strict=True)))
+        )
 
     def _task(self, worker: int, block: Ref, stretches: Sequence[Stretch]) -> Ref | None:
         if not stretches:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,13 +11,11 @@ from hybridpca.core.lags import lagged, last_rows
 from hybridpca.core.rows import Array, working_dtype
 from hybridpca.store import state as stored
 
-State = TypeVar("State")
-
 # Beyond this many, the sequence that has been silent longest is forgotten, and starts afresh if it returns.
 MOST_SEQUENCES = 100_000
 
 
-class Sequences(Generic[State]):
+class Sequences[State]:
     def __init__(self, start: Callable[[int, Any], State], forget: Callable[[State], None] | None = None) -> None:
         self._start = start
         self._forget = forget

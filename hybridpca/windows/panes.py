@@ -1,15 +1,13 @@
 """Which panes are held, and which windows they make. What a pane holds is the caller's business."""
 
 from collections.abc import Callable, Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from hybridpca.windows.watermark import BEFORE_ALL
 from hybridpca.windows.window import Window
 
-State = TypeVar("State")
 
-
-class Contents(NamedTuple, Generic[State]):
+class Contents[State](NamedTuple):
     """A window's ticks, and its panes in order."""
 
     start: int
@@ -17,7 +15,7 @@ class Contents(NamedTuple, Generic[State]):
     panes: list[State]
 
 
-class Panes(Generic[State]):
+class Panes[State]:
     def __init__(self, window: Window, new_pane: Callable[[], State]) -> None:
         self._window = window
         self._new_pane = new_pane

@@ -4,14 +4,13 @@ import math
 import re
 from datetime import timedelta
 from fractions import Fraction
-from typing import TypeAlias
 
 import numpy as np
 
 from hybridpca.core.rows import Array
 from hybridpca.errors import SettingError
 
-Span: TypeAlias = str | timedelta | np.timedelta64
+type Span = str | timedelta | np.timedelta64
 
 TICKS_PER_SECOND = 1_000_000
 MOST_PANES = 10_000
