@@ -73,7 +73,9 @@ def write_whole(url: str, data: bytes, options: StorageOptions) -> None:
 
 
 class Folder:
-    def __init__(self, url: Location, options: StorageOptions) -> None:
+    def __init__(self, url: Location, options: StorageOptions, durable: bool = True) -> None:
+        """Unless it is `durable`, its uploads do not wait for the disk."""
+        self._durable = durable
         self._fs, root = filesystem(url, options)
         self._root = root.rstrip("/")
         self.local = isinstance(self._fs, LocalFileSystem)
@@ -169,7 +171,7 @@ class Folder:
                 Path(self._path(name)).parent.mkdir(parents=True, exist_ok=True)
             with self._fs.open(self._path(name), "wb") as target:
                 shutil.copyfileobj(file, target, _COPIED_BYTES)
-                if self.local:
+                if self.local and self._durable:
                     target.flush()
                     os.fsync(target.fileno())
 

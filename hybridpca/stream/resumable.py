@@ -39,9 +39,8 @@ class ResumableJob(LiveJob):
                 self._advance(watermark + 1)
 
     @property
-    def row_bytes(self) -> int:
-        """At most."""
-        return 8 * (self._intake.width or 0)
+    def width(self) -> int:
+        return self._intake.width or 0
 
     def saved(self) -> State | None:
         with self._lock, self._working():

@@ -15,12 +15,14 @@ from functools import cache, partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
 from hybridpca.core.model import Model
 from hybridpca.errors import ClusterError
 from hybridpca.store.checkpoints import Checkpoints, Record
 from hybridpca.store.folder import Folder
 from hybridpca.store.state import State
-from hybridpca.stream.batch import ScoredBatch
+from hybridpca.stream.batch import Batch, ScoredBatch
 from hybridpca.stream.incidents import Event
 from hybridpca.stream.lanes import Crew
 from hybridpca.stream.outputs import Channel, Counts, Outputs
@@ -42,6 +44,11 @@ class _Step:
     receipt: Callable[[], None] | None
     # By the next step. It follows from the clock too, so a replay must be told.
     watermark: int = BEFORE_ALL
+
+
+def _value_bytes(item: Any) -> int:
+    rows = item.X if isinstance(item, Batch) else item
+    return rows.itemsize if isinstance(rows, np.ndarray) else 8
 
 
 class _SentOnce:
@@ -86,7 +93,7 @@ class RetainingJob:
         self._attempts = Attempts(stopped)
         self._attempts.under_way, versions.recent = True, {}
         self._folder = TemporaryDirectory(prefix="hybridpca-")
-        self._checkpoints = Checkpoints(Folder(self._folder.name, None), "none")
+        self._checkpoints = Checkpoints(Folder(self._folder.name, None, durable=False), "none")
         self._checkpoints.begin({})
         self._lock = threading.RLock()
         # The steps from the one with this number on, which the last checkpoint holds; and the next checkpoint.
@@ -116,7 +123,7 @@ class RetainingJob:
             self._do(take)
             step.watermark = self._job.watermark
             self._steps.append(step)
-            self._bytes += _BATCH_BYTES + (self.counts.rows - rows) * self._job.row_bytes
+            self._bytes += _BATCH_BYTES + (self.counts.rows - rows) * self._job.width * _value_bytes(item)
 
     def replan(self, plan: Plan) -> None:
         self._plan = plan
