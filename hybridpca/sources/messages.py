@@ -63,22 +63,20 @@ def decode(layout: MessageLayout, values: Sequence[bytes], stamps: Array | None)
     """The rows of the good messages, and the reason for each bad one. `stamps` are times in milliseconds."""
     parts: list[Decoded] = []
     reasons: dict[int, str] = {}
-
-    def attempt(span: slice) -> None:
+    spans = [slice(0, len(values))] if values else []
+    while spans:
+        span = spans.pop()
         try:
             parts.append(_checked(layout, values[span], None if stamps is None else stamps[span]))
         except _BAD as error:
             if (count := span.stop - span.start) > 1:
                 # Messages are decoded together, since bad ones are rare.
-                for part in slabs(count, -(-count // 16)):
-                    attempt(slice(span.start + part.start, span.start + part.stop))
-                return
+                smaller = reversed(list(slabs(count, -(-count // 16))))
+                spans += (slice(span.start + part.start, span.start + part.stop) for part in smaller)
+                continue
             reason = _REASONS.get(type(error), "{}").format(error)
             reasons[span.start] = reason[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
             parts.append(_no_rows(layout, 1))
-
-    if values:
-        attempt(slice(0, len(values)))
     if len(parts) != 1:
         parts = [Decoded(*map(np.concatenate, zip(_no_rows(layout, 0), *parts, strict=True)))]
     return parts[0], reasons

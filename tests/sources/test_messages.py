@@ -1,4 +1,6 @@
+import gc
 import json
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -152,3 +154,15 @@ def test_other_bytes_are_not_taken_for_float32(values):
 def test_float32_holds_no_time():
     with pytest.raises(HybridPCAError, match="too coarse for times"):
         decoded(ENCODINGS["float32"], time_column="x0")
+
+
+@pytest.mark.parametrize("bad", [[], [b"junk"]])
+def test_decoding_keeps_no_messages_for_the_garbage_collector(bad):
+    values = [*ENCODINGS["objects"], *bad]
+    gc.disable()
+    try:
+        before = sys.getrefcount(values)
+        decoded(values)
+        assert sys.getrefcount(values) == before
+    finally:
+        gc.enable()
