@@ -30,6 +30,12 @@ def test_a_frame_with_text_is_fitted_as_its_dummies(form):
     assert pca.model_.columns == tuple(FRAME) and pca.transform(FRAME[:3]).shape == (3, 4)
 
 
+def test_a_no_break_space_is_a_space():
+    spelled = np.where(FRAME.index % 2, " site", "\N{NO-BREAK SPACE}site")
+    pca = HybridPCA(4).fit(FRAME.assign(site=FRAME["site"] + spelled))
+    np.testing.assert_allclose(pca.explained_variance_, svd_pca(DUMMIES)[0][:4])
+
+
 def test_dask_frames_and_streams_take_text():
     source, node, models = pipeline(4, Window("2000rows"))
     for start in range(0, 2000, 500):

@@ -30,7 +30,7 @@ def label_of(value: object) -> str:
 def text_of(value: object) -> str:
     """The same for a value however a file or a library has typed it."""
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-    text = unicodedata.normalize("NFC", text).rstrip("\0").strip()
+    text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").rstrip("\0").strip()
     if whole := _WHOLE.fullmatch(text):
         return whole[1]
     return text.lower() if text.lower() in ("true", "false") else text
