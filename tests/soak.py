@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, TopicPartition
 from distributed import Client
 
 from tests.jobs import Job
@@ -23,6 +23,9 @@ PARTITIONS, BACKLOG, CHECKPOINT_SECONDS = 3, 1_500_000, 10
 
 def committed(kafka, group):
     (asked,) = kafka.admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)]).values()
+    # A new broker is still loading its groups.
+    if (error := asked.exception()) and error.args[0].code() == KafkaError.COORDINATOR_LOAD_IN_PROGRESS:
+        return []
     return asked.result().topic_partitions
 
 
