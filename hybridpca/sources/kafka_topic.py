@@ -140,7 +140,9 @@ class Brokers:
             self._admin.poll(0)
             refused = self._trouble.get("_AUTHENTICATION") or self._trouble.get("_SSL")
             if refused or (self._trouble and time.monotonic() > deadline):
-                raise self._topic.failure(refused or next(iter(self._trouble.values())))
+                # A failed connection says more than the news that all brokers are down, whichever came first.
+                cause = refused or self._trouble.get("_TRANSPORT") or next(iter(self._trouble.values()))
+                raise self._topic.failure(cause)
         with self._topic.asking():
             return asked.result()
 
